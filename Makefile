@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+# A folder's time changes when it gains or loses a file, and then the strict editable install,
+# which links each file, must be made again.
+PACKAGES := api cli infra projections schemas schemas/avsc streams streams/sources
+
+.PHONY: demo test lint install pins
+
+demo: install
+	@$(BIN)/resledger demo
+
+test: .venv/dev install
+	$(BIN)/pytest
+
+lint: .venv/dev install
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+install: .venv/installed
+
+# Needs uv.
+pins:
+	uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
+		--extra dev pyproject.toml --output-file constraints.txt
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml constraints.txt $(PACKAGES) | $(BIN)/python
+	$(INSTALL) -c constraints.txt -e . --config-settings editable_mode=strict
+	@touch $@
+
+.venv/dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) -c constraints.txt -e '.[dev]' --config-settings editable_mode=strict
+	@touch $@ .venv/installed

@@ -1,0 +1,70 @@
+"""What the log says about a worker and its jobs. No total is kept here: see `pool`."""
+
+from collections.abc import Iterable, Mapping
+from typing import Final
+
+from msgspec import Struct
+
+from resledger.schemas.events import Status
+
+NEVER: Final = -1  # Before every event.
+
+
+class Job(Struct, gc=False):
+    reserved: dict[str, int]
+    samples: dict[str, int]
+    started_at: int
+    changed_at: int
+    account: str | None = None
+    user: str | None = None
+    partition: str | None = None
+    devices: dict[str, tuple[str, ...]] | None = None
+
+    def charge(self) -> Mapping[str, int]:
+        """Rule 2: per resource, the larger of the reservation and the last sample."""
+        charge = self.reserved
+        for resource, sample in self.samples.items():
+            if sample > charge.get(resource, 0):
+                charge = {**charge, resource: sample}
+        return charge
+
+
+class Worker(Struct, gc=False):
+    status: Status = "OK"
+    capacity: dict[str, int] = {}
+    devices: dict[str, tuple[str, ...]] = {}
+    jobs: dict[str, Job] = {}
+    ends: dict[str, int] = {}
+    latest_at: int = NEVER
+    declared_at: int = NEVER
+    status_at: int = NEVER
+    resynced_at: int = NEVER
+    reported_at: dict[str, int] = {}
+    frozen_since: int | None = None
+
+    @property
+    def frozen(self) -> bool:
+        return self.frozen_since is not None
+
+    @property
+    def listed(self) -> bool:
+        return self.status != "REMOVED" or bool(self.jobs)
+
+    def sum_charges(self) -> dict[str, int]:
+        return total(job.charge() for job in self.jobs.values())
+
+    def sum_reservations(self) -> dict[str, int]:
+        return total(job.reserved for job in self.jobs.values())
+
+
+def total(parts: Iterable[Mapping[str, int]]) -> dict[str, int]:
+    """The sum by resource, with zeros left out."""
+    sums: dict[str, int] = {}
+    for part in parts:
+        for resource, amount in part.items():
+            sums[resource] = sums.get(resource, 0) + amount
+    return {resource: amount for resource, amount in sums.items() if amount}
+
+
+def minus(amounts: Mapping[str, int], others: Mapping[str, int]) -> dict[str, int]:
+    return total((amounts, {resource: -amount for resource, amount in others.items()}))

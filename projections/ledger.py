@@ -1,0 +1,40 @@
+"""The shards and topology that one process holds."""
+
+from collections.abc import Iterable
+from typing import Any, Final, Self
+
+from resledger.projections.shard import Shard
+from resledger.projections.tables import COUNTS, R, Table, combine, select
+from resledger.projections.topology import Topology
+from resledger.schemas.events import Event, TopologyEvent, validated
+
+TOPOLOGY: Final = -1  # The topology topic, numbered as if it were a partition of the log.
+
+
+class Ledger:
+    """A whole ledger in memory: what a replay gives, and a way to fold events with no log."""
+
+    def __init__(self, partitions: int = 1) -> None:
+        self.shards = {partition: Shard(partition) for partition in range(partitions)}
+        self.topology = Topology()
+
+    @property
+    def rejected(self) -> int:
+        """How many records were not valid events."""
+        return sum(row.count for row in self.rows(COUNTS) if row.reason.startswith("rejected-"))
+
+    def part(self, partition: int) -> Any:
+        return self.topology if partition == TOPOLOGY else self.shards[partition]
+
+    def fold(self, events: Iterable[Event]) -> Self:
+        """Apply events as if each were appended to a log of one partition."""
+        for event in map(validated, events):
+            part = self.part(TOPOLOGY if isinstance(event, TopologyEvent) else 0)
+            part.apply(part.offset, event)
+            part.offset += 1
+        return self
+
+    def rows(self, table: Table[R], **where: object) -> list[R]:
+        query = table.query(where)
+        selected = select(query, self.shards.values())
+        return combine(query, [selected], len(self.shards), self.topology)

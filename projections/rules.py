@@ -1,0 +1,229 @@
+"""Every transition of a worker's facts: the rules of docs/rules.md, numbered as there.
+
+Events state facts and levels, never deltas, and may come twice or out of order. So each rule
+first asks whether something newer is already known. If so it changes nothing and returns the
+reason. Otherwise it updates the facts and tells the `Books` what that did to a job's charge.
+
+No rule touches a total. The live fold's books are a `Pool`, which keeps totals as it goes.
+The rebuild projector keeps none and sums the facts afresh, which is what lets it check the other.
+What a rule keeps from an event it copies, so the two never share anything mutable.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any, Final
+
+from resledger.projections.facts import NEVER, Job, Worker
+from resledger.schemas.events import (
+    MAX_AMOUNT,
+    JobFinished,
+    JobResized,
+    JobStarted,
+    ListedJob,
+    PoolReported,
+    Resync,
+    Rusage,
+    WorkerDeclared,
+    WorkerEvent,
+    WorkerStatus,
+)
+from resledger.schemas.times import HOUR
+
+FROZEN_STATUSES: Final = frozenset({"RECONCILING", "UNAVAIL"})
+
+Refusal = str | None
+
+
+class Books:
+    """Hears of every change to a charge. These books keep no totals."""
+
+    __slots__ = ("counts",)
+
+    def __init__(self, counts: Counter[str]) -> None:
+        self.counts = counts
+
+    def charge(self, job: Job) -> None: ...
+
+    def release(self, job: Job) -> None: ...
+
+    def shift(self, resource: str, amount: int) -> None: ...
+
+    def thaw(self) -> None: ...
+
+
+def apply(worker: Worker, event: WorkerEvent, books: Books) -> Refusal:
+    """Apply one event. If it is stale, skipped or ignored, count it and return the reason."""
+    if event.at > worker.latest_at:
+        if worker.ends and event.at // HOUR != worker.latest_at // HOUR:
+            # Frees memory only: `_remembered_end` decides what counts as forgotten.
+            worker.ends = {job: end for job, end in worker.ends.items() if event.at - end <= HOUR}
+        worker.latest_at = event.at
+    refusal = _RULES[type(event)](worker, event, books)
+    if refusal:
+        books.counts[refusal] += 1
+    return refusal
+
+
+def is_forgotten(worker: Worker, round_at: int) -> bool:
+    """Rule 10."""
+    return round_at - worker.latest_at > HOUR and not worker.listed
+
+
+def _declare(worker: Worker, event: WorkerDeclared, books: Books) -> Refusal:
+    """Rule 1."""
+    if event.at < worker.declared_at:
+        return "stale-declaration"
+    worker.declared_at = event.at
+    worker.capacity = dict(event.capacity)
+    worker.devices = dict(event.devices or {})
+    return None
+
+
+def _set_status(worker: Worker, event: WorkerStatus, books: Books) -> Refusal:
+    """Rules 1, 3, 4 and 10."""
+    if event.at < worker.status_at:
+        return "stale-status"
+    worker.status, worker.status_at = event.status, event.at
+    if event.status in FROZEN_STATUSES:
+        if not worker.frozen:
+            worker.frozen_since = event.at
+    elif worker.frozen:
+        worker.frozen_since = None
+        books.thaw()
+    if event.status == "REMOVED":
+        _lose(worker, list(worker.jobs), books)
+    return None
+
+
+def _start(worker: Worker, event: JobStarted, books: Books) -> Refusal:
+    """Rule 5."""
+    if event.at <= _remembered_end(worker, event.job):
+        return "stale-start"
+    if earlier_run := worker.jobs.get(event.job):
+        if earlier_run.started_at >= event.at:
+            return "stale-start"
+        books.release(earlier_run)
+    _track(worker, event, event.at, event.at, books)
+    return None
+
+
+def _finish(worker: Worker, event: JobFinished, books: Books) -> Refusal:
+    """Rule 6."""
+    if job := worker.jobs.get(event.job):
+        if job.started_at > event.at:
+            return "stale-finish"
+        books.release(worker.jobs.pop(event.job))
+    worker.ends[event.job] = max(event.at, worker.ends.get(event.job, NEVER))
+    return None
+
+
+def _resize(worker: Worker, event: JobResized, books: Books) -> Refusal:
+    """Rule 7."""
+    job = worker.jobs.get(event.job)
+    if job is None:
+        return "ignored-resize-untracked"
+    if event.at < job.changed_at:
+        return "stale-resize"
+    books.release(job)
+    for resource, amount in job.reserved.items():
+        if amount and not event.reserved.get(resource):
+            job.samples.pop(resource, None)
+    _reserve(job, event, event.at, books)
+    return None
+
+
+def _tick(worker: Worker, event: Rusage, books: Books) -> Refusal:
+    """Rules 3 and 8."""
+    if worker.frozen_since is not None:
+        return "skipped-tick-frozen"
+    jobs, at = worker.jobs, event.at
+    for resource, samples in event.usage.items():
+        growth = 0
+        for name, sample in samples.items():
+            job = jobs.get(name)
+            if not 0 <= sample <= MAX_AMOUNT:
+                books.counts["ignored-sample-not-measured"] += 1
+            elif job is None:
+                books.counts["ignored-sample-untracked"] += 1
+            elif at < job.started_at:
+                books.counts["ignored-sample-before-start"] += 1
+            else:
+                reserved = job.reserved.get(resource, 0)
+                previous = job.samples.get(resource, 0)
+                job.samples[resource] = sample
+                # Rule 2, without calls to max(): this is the innermost loop.
+                growth += sample if sample > reserved else reserved
+                growth -= previous if previous > reserved else reserved
+        if growth:
+            books.shift(resource, growth)
+    return None
+
+
+def _resync(worker: Worker, event: Resync, books: Books) -> Refusal:
+    """Rule 9. A tracked job is updated in place, so a push has no way to drop its samples."""
+    if event.at < worker.resynced_at:
+        return "stale-resync"
+    for listed in event.jobs:
+        started_at = NEVER if listed.started_at is None else listed.started_at
+        job = worker.jobs.get(listed.job)
+        if job is None:
+            end = _remembered_end(worker, listed.job)
+            if end == NEVER or started_at > end:
+                _track(worker, listed, started_at, event.at, books)
+        elif job.changed_at <= event.at:
+            job.started_at = max(job.started_at, started_at)
+            job.account = listed.account or job.account
+            job.user = listed.user or job.user
+            job.partition = listed.partition or job.partition
+            books.release(job)
+            _reserve(job, listed, event.at, books)
+    if event.complete:
+        worker.resynced_at = event.at
+        # Each listed job was last changed by this push or after it, so these are the unlisted.
+        lost = [name for name, job in worker.jobs.items() if job.changed_at < event.at]
+        _lose(worker, lost, books)
+    return None
+
+
+def _report(worker: Worker, event: PoolReported, books: Books) -> Refusal:
+    if event.at <= worker.reported_at.get(event.basis, NEVER):
+        return "stale-report"
+    worker.reported_at[event.basis] = event.at
+    return None
+
+
+def _remembered_end(worker: Worker, job: str) -> int:
+    end = worker.ends.get(job, NEVER)
+    return end if worker.latest_at - end <= HOUR else NEVER
+
+
+def _track(
+    worker: Worker, stated: JobStarted | ListedJob, started_at: int, at: int, books: Books
+) -> None:
+    job = Job({}, {}, started_at, at, stated.account, stated.user, stated.partition)
+    worker.jobs[stated.job] = job
+    _reserve(job, stated, at, books)
+
+
+def _reserve(job: Job, stated: JobStarted | JobResized | ListedJob, at: int, books: Books) -> None:
+    job.reserved, job.changed_at = dict(stated.reserved), at
+    if stated.devices is not None:
+        job.devices = dict(stated.devices)
+    books.charge(job)
+
+
+def _lose(worker: Worker, jobs: list[str], books: Books) -> None:
+    for name in jobs:
+        books.release(worker.jobs.pop(name))
+
+
+_RULES: Final[Mapping[type, Callable[[Worker, Any, Books], Refusal]]] = {
+    WorkerDeclared: _declare,
+    WorkerStatus: _set_status,
+    JobStarted: _start,
+    JobFinished: _finish,
+    JobResized: _resize,
+    Rusage: _tick,
+    Resync: _resync,
+    PoolReported: _report,
+}

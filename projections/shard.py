@@ -1,0 +1,118 @@
+"""Everything derived from one partition of the log: the live fold, checked by the rebuild."""
+
+from collections import Counter, deque
+from collections.abc import Iterable
+from copy import deepcopy
+from datetime import datetime
+from typing import Final
+
+from resledger.projections import rules
+from resledger.projections.facts import Worker, minus
+from resledger.projections.pool import Pool
+from resledger.projections.rebuild import Derived, Rebuild
+from resledger.schemas.events import Round, WorkerEvent
+from resledger.schemas.rows import FindingRow, RoundRow
+from resledger.schemas.times import as_datetime
+
+KEPT_ROUNDS: Final = 1000
+KEPT_FINDINGS: Final = 1000
+_JOBS_PER_FINDING: Final = 100
+
+
+class Shard:
+    def __init__(self, partition: int = 0) -> None:
+        self.partition = partition
+        self.offset = 0  # The next one to fold.
+        self.pools: dict[str, Pool] = {}
+        self.rebuild = Rebuild()
+        self.counts: Counter[str] = Counter()
+        self.rounds: dict[tuple[datetime, int], RoundRow] = {}
+        self.findings: deque[FindingRow] = deque(maxlen=KEPT_FINDINGS)
+        self.touched: set[str] = set()  # Workers whose pool may have changed. Readers empty it.
+
+    def apply(self, offset: int, event: WorkerEvent | Round) -> rules.Refusal:
+        if isinstance(event, Round):
+            return self._round(offset, event)
+        self.rebuild.apply(event)
+        pool = self.pools.get(event.worker)
+        if pool is None:
+            pool = self.pools[event.worker] = Pool(Worker(), {}, self.counts)
+        self.touched.add(event.worker)
+        return rules.apply(pool.worker, event, pool)
+
+    def _round(self, offset: int, marker: Round) -> rules.Refusal:
+        at = as_datetime(marker.at)
+        if (at, marker.round) in self.rounds:
+            if self.partition == 0:  # Every partition sees it, and the counts are summed.
+                self.counts["ignored-round-repeated"] += 1
+            return "ignored-round-repeated"
+        self.rebuild.derive(marker.at)
+        listed = frozen = 0
+        wrong: list[str] = []
+        for name, derived in self.rebuild.workers.items():
+            pool = self.pools.get(name)
+            listed += derived.worker.listed
+            frozen += derived.worker.frozen
+            if pool is None or not _may_stand(pool, derived):
+                wrong.append(name)
+        for name in self.pools.keys() - self.rebuild.workers.keys():
+            if rules.is_forgotten(self.pools[name].worker, marker.at):
+                del self.pools[name]
+            else:
+                wrong.append(name)
+        for name in sorted(wrong):
+            self._correct(name, offset, marker)
+        self.rounds[at, marker.round] = RoundRow(at, marker.round, listed, frozen, len(wrong))
+        if len(self.rounds) > KEPT_ROUNDS:
+            del self.rounds[next(iter(self.rounds))]
+        return None
+
+    def _correct(self, name: str, offset: int, marker: Round) -> None:
+        pool = self.pools.pop(name, None) or Pool(Worker(), {}, self.counts)
+        derived = self.rebuild.workers.get(name)
+        if derived:
+            self.pools[name] = Pool(deepcopy(derived.worker), derived.in_use, self.counts)
+        self.touched.add(name)
+        kind, jobs, detail = _describe(pool, derived or Derived(Worker()))
+        self.findings.append(
+            FindingRow(
+                name,
+                kind,
+                self.partition,
+                offset,
+                as_datetime(marker.at),
+                tuple(jobs[:_JOBS_PER_FINDING]),
+                f"Round {marker.round} replaced the live state: {detail}.",
+            )
+        )
+
+
+def _may_stand(pool: Pool, derived: Derived) -> bool:
+    """A worker is left alone when both agree that it is frozen, or on everything."""
+    return (pool.worker.frozen and derived.worker.frozen) or (
+        pool.in_use == derived.in_use
+        and pool.reserved == derived.reserved
+        and pool.worker == derived.worker
+    )
+
+
+def _describe(pool: Pool, derived: Derived) -> tuple[str, list[str], str]:
+    live, rebuilt = pool.worker, derived.worker
+    jobs = sorted(
+        job for job in live.jobs | rebuilt.jobs if live.jobs.get(job) != rebuilt.jobs.get(job)
+    )
+    details = [
+        *_errors("in_use", minus(pool.in_use, derived.in_use)),
+        *_errors("reserved", minus(pool.reserved, derived.reserved)),
+        *(
+            f"{fact} differed"
+            for fact in Worker.__struct_fields__
+            if getattr(live, fact) != getattr(rebuilt, fact)
+        ),
+    ]
+    kind = "job-corrected" if jobs else "worker-corrected" if live != rebuilt else "pool-corrected"
+    return kind, jobs, ", ".join(details)
+
+
+def _errors(figure: str, differences: dict[str, int]) -> Iterable[str]:
+    return (f"{figure} {name} was off by {by:+}" for name, by in sorted(differences.items()))

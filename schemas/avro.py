@@ -1,0 +1,136 @@
+"""The wire format: Avro single-object encoding over the schemas in `avsc/`.
+
+A record starts with the fingerprint of the schema that wrote it, so no registry is needed.
+`NAME.vN.avsc` is never edited. A change is a new version that adds fields with defaults;
+the newest writes, and all of them read.
+"""
+
+import json
+from collections.abc import Mapping
+from functools import cache
+from importlib.resources import files
+from io import BytesIO
+from typing import Any, Final, NamedTuple, SupportsIndex
+
+import fastavro
+import msgspec
+from fastavro.read import LOGICAL_READERS
+from fastavro.schema import fingerprint, to_parsing_canonical_form
+from fastavro.write import LOGICAL_WRITERS
+
+from resledger.schemas.errors import InvalidEvent
+from resledger.schemas.events import EVENT_TYPES, TYPE_NAMES, Event, from_fields, validated
+
+MAX_RECORD_BYTES: Final = 1_000_000  # Under Kafka's default limit, with room for key and framing.
+
+_MAGIC: Final = b"\xc3\x01"
+_HEADER_BYTES: Final = len(_MAGIC) + 8
+
+# Sums can pass 2^63 and a checkpoint must keep them exact, so it writes them as digits.
+LOGICAL_WRITERS["string-whole-number"] = lambda number, *_: str(number)
+LOGICAL_READERS["string-whole-number"] = lambda digits, *_: int(digits)
+
+
+class Schema(NamedTuple):
+    name: str
+    version: int
+    definition: dict[str, Any]
+    header: bytes
+    parsed: Any
+
+
+class _Choices(list[Any]):
+    """An enum's symbols or a union's branches. Given index -1, fastavro would take the last."""
+
+    def __getitem__(self, index: SupportsIndex | slice) -> Any:
+        if isinstance(index, int) and index < 0:
+            raise IndexError(f"negative index {index}")
+        return list.__getitem__(self, index)
+
+
+def _refuse_negative_indexes(schema: Any) -> Any:
+    if isinstance(schema, list):
+        return _Choices(map(_refuse_negative_indexes, schema))
+    if isinstance(schema, dict):
+        for key in schema.keys() & {"type", "symbols", "items", "values"}:
+            schema[key] = _refuse_negative_indexes(schema[key])
+        for field in schema.get("fields", ()):
+            _refuse_negative_indexes(field)
+    return schema
+
+
+def _load(file_name: str, text: str) -> Schema:
+    name, version, _ = file_name.split(".")
+    definition = json.loads(text)
+    canonical = to_parsing_canonical_form(definition)
+    header = _MAGIC + bytes.fromhex(fingerprint(canonical, "CRC-64-AVRO"))
+    # The canonical form has no logical types, so an event's times stay plain integers.
+    parsed = fastavro.parse_schema(json.loads(canonical) if name in EVENT_TYPES else definition)
+    return Schema(name, int(version[1:]), definition, header, _refuse_negative_indexes(parsed))
+
+
+@cache
+def all_schemas() -> Mapping[bytes, Schema]:
+    """Every version of every schema, by the header of its records."""
+    folder = files("resledger.schemas") / "avsc"
+    loaded = (_load(file.name, file.read_text("utf-8")) for file in folder.iterdir())
+    return {schema.header: schema for schema in sorted(loaded, key=lambda schema: schema[:2])}
+
+
+@cache
+def headers_of(name: str) -> tuple[bytes, ...]:
+    """How records of that name begin, in each version from the oldest."""
+    return tuple(header for header, schema in all_schemas().items() if schema.name == name)
+
+
+@cache
+def newest(name: str) -> Schema:
+    return all_schemas()[headers_of(name)[-1]]
+
+
+def pack(name: str, fields: Mapping[str, Any]) -> bytes:
+    schema = newest(name)
+    buffer = BytesIO()
+    buffer.write(schema.header)
+    fastavro.schemaless_writer(buffer, schema.parsed, fields)
+    return buffer.getvalue()
+
+
+def unpack(record: bytes | None) -> tuple[str, Any]:
+    """The name of a record's schema, and its fields."""
+    if not record:
+        raise InvalidEvent("the record has no value", "undecodable")
+    schema = all_schemas().get(record[:_HEADER_BYTES])
+    if schema is None:
+        if record.startswith(_MAGIC) and len(record) >= _HEADER_BYTES:
+            unknown = record[len(_MAGIC) : _HEADER_BYTES].hex()
+            raise InvalidEvent(f"no schema has the fingerprint {unknown}", "unknown-schema")
+        raise InvalidEvent("the record is not in Avro single-object encoding", "undecodable")
+    buffer = BytesIO(record)
+    buffer.seek(_HEADER_BYTES)
+    try:
+        fields = fastavro.schemaless_reader(buffer, schema.parsed)
+    except (EOFError, IndexError, ValueError, OverflowError) as error:
+        raise InvalidEvent(
+            f"the {schema.name} record is cut short or damaged ({error!r:.100})", "undecodable"
+        ) from None
+    if extra := len(record) - buffer.tell():
+        raise InvalidEvent(f"{extra} bytes follow the {schema.name} record", "undecodable")
+    return schema.name, fields
+
+
+def encode(event: Event) -> bytes:
+    """Check an event and encode it. fastavro alone would write 1.9 or True as the long 1."""
+    name = TYPE_NAMES[type(event)]
+    try:
+        return pack(name, msgspec.to_builtins(validated(event)))
+    except UnicodeError as error:
+        raise InvalidEvent(f"{name}: {error}") from None
+
+
+def decode(record: bytes | None) -> Event:
+    name, fields = unpack(record)
+    kind = EVENT_TYPES.get(name)
+    if kind is None:
+        raise InvalidEvent(f"a {name} record is not an event", "unknown-schema")
+    return from_fields(kind, fields)

@@ -1,0 +1,172 @@
+"""Typed events. The `.avsc` files define the wire format and say what each field means.
+
+The annotations carry the contract's ranges and limits. Constructors do not check them:
+`from_fields` does, and every way into the ledger passes through it.
+"""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Final, Literal, get_args
+
+import msgspec
+from msgspec import Meta, Struct
+
+from resledger.schemas.errors import InvalidEvent
+from resledger.schemas.times import END_OF_TIME, HOUR, Micros, rfc3339
+
+MAX_AMOUNT: Final = 2**53 - 1
+MIN_LONG: Final = -(2**63)
+MAX_LONG: Final = 2**63 - 1
+NOT_MEASURED: Final = -1
+MAX_NAME_LENGTH: Final = 512
+MAX_RESOURCES: Final = 256
+
+Time = Annotated[Micros, Meta(ge=0, le=END_OF_TIME)]
+Name = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_LENGTH)]
+Long = Annotated[int, Meta(ge=MIN_LONG, le=MAX_LONG)]
+Amount = Annotated[int, Meta(ge=0, le=MAX_AMOUNT)]
+Amounts = Annotated[dict[Name, Amount], Meta(max_length=MAX_RESOURCES)]
+Devices = Annotated[dict[Name, tuple[Name, ...]], Meta(max_length=MAX_RESOURCES)]
+Status = Literal["OK", "CLOSED", "RECONCILING", "UNAVAIL", "REMOVED"]
+Basis = Literal["charged", "reserved"]
+
+
+class _Event(Struct, frozen=True, gc=False, forbid_unknown_fields=True):
+    at: Time
+
+
+class WorkerDeclared(_Event, frozen=True, tag="worker_declared"):
+    worker: Name
+    capacity: Amounts
+    devices: Devices | None = None
+
+
+class WorkerStatus(_Event, frozen=True, tag="worker_status"):
+    worker: Name
+    status: Status
+
+
+class JobStarted(_Event, frozen=True, tag="job_started"):
+    worker: Name
+    job: Name
+    reserved: Amounts
+    account: Name | None = None
+    user: Name | None = None
+    partition: Name | None = None
+    devices: Devices | None = None
+
+
+class JobResized(_Event, frozen=True, tag="job_resized"):
+    worker: Name
+    job: Name
+    reserved: Amounts
+    devices: Devices | None = None
+
+
+class JobFinished(_Event, frozen=True, tag="job_finished"):
+    worker: Name
+    job: Name
+
+
+class Rusage(_Event, frozen=True, tag="rusage"):
+    worker: Name
+    usage: Annotated[dict[Name, dict[Name, Long]], Meta(max_length=MAX_RESOURCES)]
+
+
+class ListedJob(Struct, frozen=True, gc=False, forbid_unknown_fields=True):
+    job: Name
+    reserved: Amounts
+    started_at: Time | None = None
+    account: Name | None = None
+    user: Name | None = None
+    partition: Name | None = None
+    devices: Devices | None = None
+
+
+class Resync(_Event, frozen=True, tag="resync"):
+    worker: Name
+    complete: bool
+    jobs: tuple[ListedJob, ...]
+
+
+class PoolReported(_Event, frozen=True, tag="pool_reported"):
+    worker: Name
+    in_use: Annotated[dict[Name, Long], Meta(max_length=MAX_RESOURCES)]
+    basis: Basis = "charged"
+
+
+class Round(_Event, frozen=True, tag="round"):
+    round: Long
+
+
+class PartitionDefined(_Event, frozen=True, tag="partition_defined"):
+    partition: Name
+    workers: tuple[Name, ...]
+    accounts: tuple[Name, ...] | None = None
+
+
+class PartitionRemoved(_Event, frozen=True, tag="partition_removed"):
+    partition: Name
+
+
+class ReservationDefined(_Event, frozen=True, tag="reservation_defined"):
+    reservation: Name
+    workers: tuple[Name, ...]
+    accounts: tuple[Name, ...]
+    start: Time
+    end: Time
+    devices: Devices | None = None
+
+
+class ReservationRemoved(_Event, frozen=True, tag="reservation_removed"):
+    reservation: Name
+
+
+WorkerEvent = (
+    WorkerDeclared
+    | WorkerStatus
+    | JobStarted
+    | JobResized
+    | JobFinished
+    | Rusage
+    | Resync
+    | PoolReported
+)
+TopologyEvent = PartitionDefined | PartitionRemoved | ReservationDefined | ReservationRemoved
+Event = WorkerEvent | Round | TopologyEvent
+
+EVENT_TYPES: Final[Mapping[str, type[Event]]] = {
+    kind.__struct_config__.tag: kind for kind in get_args(Event)
+}
+TYPE_NAMES: Final[Mapping[type[Event], str]] = {kind: name for name, kind in EVENT_TYPES.items()}
+
+
+def from_fields(kind: type[Event], fields: Any) -> Event:
+    """Build an event from plain values, checking each against its range."""
+    try:
+        event: Event = msgspec.convert(fields, kind)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise InvalidEvent(f"{TYPE_NAMES[kind]}: {error}".replace("`$.", "`")) from None
+    return event
+
+
+def validated(event: Event) -> Event:
+    """Check an event that came from its constructor."""
+    try:
+        return from_fields(type(event), msgspec.to_builtins(event))
+    except (TypeError, UnicodeError) as error:
+        raise InvalidEvent(f"{TYPE_NAMES[type(event)]}: {error}") from None
+
+
+def check_date(event: Event, appended_at: int) -> None:
+    """Refuse an event from the future, which would make all later ones look stale."""
+    if event.at > appended_at + HOUR:
+        raise InvalidEvent(
+            f"`at` is {rfc3339(event.at)}, over an hour ahead of {rfc3339(appended_at)}: "
+            "check the sender's clock and time zone",
+            "future",
+        )
+
+
+def saturate(amount: int) -> int:
+    """The nearest value that Avro's `long` holds."""
+    return max(MIN_LONG, min(amount, MAX_LONG))

@@ -1,0 +1,185 @@
+"""Events as JSON objects: read as people write them, written in one spelling."""
+
+import difflib
+import re
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from decimal import Decimal
+from functools import partial
+from typing import Any, Final
+
+import hostlist
+import msgspec
+
+from resledger.schemas.errors import BadInput, InvalidEvent
+from resledger.schemas.events import (
+    EVENT_TYPES,
+    MAX_AMOUNT,
+    NOT_MEASURED,
+    Event,
+    ListedJob,
+    from_fields,
+    saturate,
+)
+from resledger.schemas.times import micros, rfc3339
+
+_DECODER: Final = msgspec.json.Decoder(float_hook=Decimal)
+_TIME_FIELDS: Final = ("at", "start", "end", "started_at")
+_SIZE: Final = re.compile(r"([-+]?\d{1,40}(?:\.\d{1,20})?) ?(?:([KMGTPE])(?:i?B?)|B)?", re.I)
+_BEYOND_LONG: Final = 2**64
+
+
+def parse_line(line: bytes | str) -> Event:
+    try:
+        return from_json(_DECODER.decode(line))
+    except UnicodeError:
+        raise InvalidEvent("the text is not UTF-8: save it as UTF-8", "undecodable") from None
+    except RecursionError:
+        raise InvalidEvent("the JSON is nested too deeply", "undecodable") from None
+    except (msgspec.DecodeError, ArithmeticError) as error:
+        raise InvalidEvent(f"expected one JSON object per line ({error})", "undecodable") from None
+
+
+def from_json(fields: object) -> Event:
+    """Read one event from its JSON object."""
+    if not isinstance(fields, Mapping):
+        raise InvalidEvent('an event is one JSON object, such as {"type": "round", ...}')
+    # Programs write nearly all lines, and theirs need no respelling.
+    with suppress(KeyError, TypeError, BadInput):
+        return from_fields(EVENT_TYPES[fields["type"]], with_times(fields, micros))
+    lowered = _lower_keys(fields)
+    name = lowered.pop("type", None)
+    if name is None:
+        raise InvalidEvent("the field `type` is missing")
+    kind = EVENT_TYPES.get(str(name).strip().lower())
+    if kind is None:
+        raise InvalidEvent(f"`type`: {_unknown('event type', str(name), EVENT_TYPES)}")
+    return from_fields(kind, _respell(lowered, kind))
+
+
+def to_json(event: Event) -> dict[str, Any]:
+    """The JSON object that `from_json` reads back as the same event."""
+    fields = with_times(msgspec.to_builtins(event), rfc3339)
+    if "jobs" in fields:
+        fields["jobs"] = [_without_nulls(job) for job in fields["jobs"]]
+    return _without_nulls(fields)
+
+
+def parse_amount(value: object) -> int:
+    """A whole number, perhaps spelt as a size such as "4G" or "512MiB"."""
+    if isinstance(value, str) and (size := _SIZE.fullmatch(value.strip())):
+        value = Decimal(size[1]) * 1024 ** " KMGTPE".index((size[2] or " ").upper())
+    if isinstance(value, int | float | Decimal) and not isinstance(value, bool):
+        # Clamped first, because converting 1e999999 would take minutes.
+        bounded = min(max(value, -_BEYOND_LONG), _BEYOND_LONG)
+        if bounded % 1 == 0:
+            return int(bounded)
+    raise BadInput(f'{_shown(value)} is not a whole number or a size such as "4G"')
+
+
+def with_times(fields: Mapping[str, Any], convert: Callable[[Any], Any]) -> dict[str, Any]:
+    converted = {**fields}
+    for name in _TIME_FIELDS:
+        if converted.get(name) is not None:
+            converted[name] = convert(converted[name])
+    if "jobs" in converted:
+        converted["jobs"] = [with_times(job, convert) for job in converted["jobs"]]
+    return converted
+
+
+def _without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _lower_keys(fields: Mapping[Any, Any]) -> dict[str, Any]:
+    lowered = {str(name).strip().lower(): value for name, value in fields.items()}
+    if len(lowered) < len(fields):
+        raise InvalidEvent("a field is given twice, in different letter case")
+    return lowered
+
+
+def _respell(fields: Mapping[str, Any], kind: type[msgspec.Struct]) -> dict[str, Any]:
+    respelt = {}
+    for name, value in fields.items():
+        if name not in kind.__struct_fields__:
+            raise InvalidEvent(_unknown("field", name, kind.__struct_fields__))
+        if value is not None:
+            respelt[name] = _within(name, _SPELLINGS.get(name, _name), value)
+    return respelt
+
+
+def _within(place: object, read: Callable[[Any], Any], value: Any) -> Any:
+    try:
+        return read(value)
+    except BadInput as error:
+        raise InvalidEvent(f"`{place!s:.60}`: {error}") from None
+
+
+def _unknown(what: str, name: str, known: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(name[:60], known, n=1)
+    advice = f"did you mean `{nearest[0]}`?" if nearest else f"expected {', '.join(known)}"
+    return f"unknown {what} {name!r:.60}: {advice}"
+
+
+def _shown(value: object) -> str:
+    return f"{value:.60}" if isinstance(value, Decimal) else f"{value!r:.60}"
+
+
+def _each_value(read: Callable[[Any], Any], mapping: Any) -> dict[Any, Any]:
+    if not isinstance(mapping, Mapping):
+        raise BadInput(f"expected an object, got {_shown(mapping)}")
+    return {_name(key): _within(key, read, value) for key, value in mapping.items()}
+
+
+def _each_item(read: Callable[[Any], Any], items: Any) -> list[Any]:
+    if not isinstance(items, list | tuple):
+        raise BadInput(f"expected a list, got {_shown(items)}")
+    return [_within(f"[{index}]", read, item) for index, item in enumerate(items)]
+
+
+def _name(value: Any) -> Any:
+    return str(value) if type(value) is int else value
+
+
+def _held_amount(value: Any) -> int:
+    amount = parse_amount(value)
+    if not 0 <= amount <= MAX_AMOUNT:
+        raise BadInput(f"{_shown(value)} is outside 0 to 2^53 - 1")
+    return amount
+
+
+def _figure(value: Any) -> int:
+    return saturate(parse_amount(value))
+
+
+def _sample(value: Any) -> int:
+    return NOT_MEASURED if value is None else _figure(value)
+
+
+def _listed_job(value: Any) -> Any:
+    return _respell(_lower_keys(value), ListedJob) if isinstance(value, Mapping) else value
+
+
+def _workers(value: Any) -> Any:
+    if not isinstance(value, str):
+        return _each_item(_name, value)
+    try:
+        return hostlist.expand_hostlist("".join(value.split()))
+    except (hostlist.BadHostlist, RecursionError, ValueError) as error:
+        raise BadInput(f"{_shown(value)} is not a usable host list ({error})") from None
+
+
+_SPELLINGS: Final[Mapping[str, Callable[[Any], Any]]] = {
+    **dict.fromkeys(_TIME_FIELDS, micros),
+    "capacity": partial(_each_value, _held_amount),
+    "reserved": partial(_each_value, _held_amount),
+    "in_use": partial(_each_value, _figure),
+    "usage": partial(_each_value, partial(_each_value, _sample)),
+    "devices": partial(_each_value, partial(_each_item, _name)),
+    "jobs": partial(_each_item, _listed_job),
+    "accounts": partial(_each_item, _name),
+    "workers": _workers,
+    "round": parse_amount,
+    "status": lambda value: str(value).strip().upper(),
+    "basis": lambda value: str(value).strip().lower(),
+}

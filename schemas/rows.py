@@ -1,0 +1,96 @@
+"""What the ledger answers with: the rows of its tables, and the record of a rejection."""
+
+from datetime import datetime
+from typing import Literal
+
+from msgspec import Struct
+
+from resledger.schemas.events import Status
+
+Cause = Literal[
+    "tick-while-frozen",
+    "charge-while-frozen",
+    "reset-while-frozen",
+    "sentinel-charged",
+    "usage-reset-by-resync",
+    "missed-charge",
+    "double-charge",
+    "missed-release",
+    "double-release",
+    "awaiting-rebuild",
+    "unexplained",
+]
+
+
+class Row(Struct, frozen=True, gc=False):
+    """A row of some table."""
+
+
+class PoolRow(Row, frozen=True):
+    """A worker's resources. Amounts of zero are left out of `in_use` and `reserved`."""
+
+    worker: str
+    status: Status
+    frozen: bool
+    in_use: dict[str, int]
+    reserved: dict[str, int]
+    capacity: dict[str, int]
+    jobs: int
+    frozen_since: datetime | None
+
+
+class JobRow(Row, frozen=True):
+    """A running job's share of one worker."""
+
+    worker: str
+    job: str
+    account: str | None
+    user: str | None
+    partition: str | None
+    started_at: datetime | None
+    reserved: dict[str, int]
+    usage: dict[str, int]
+    charge: dict[str, int]
+    devices: dict[str, tuple[str, ...]]
+
+
+class FindingRow(Row, frozen=True):
+    """Something wrong on a worker, and the place in the log at which it was seen."""
+
+    worker: str
+    kind: str
+    log_partition: int
+    offset: int
+    at: datetime
+    jobs: tuple[str, ...]
+    detail: str
+
+
+class RoundRow(Row, frozen=True):
+    """A round that every log partition has folded, and how many workers it found in each state."""
+
+    at: datetime
+    round: int
+    workers: int
+    frozen: int
+    corrected: int
+
+
+class CountRow(Row, frozen=True):
+    """How many events or samples were stale, skipped, ignored or rejected for one reason."""
+
+    reason: str
+    count: int
+
+
+class Rejected(Row, frozen=True):
+    """A record or input line that is not a valid event, kept whole."""
+
+    source: str
+    log_partition: int | None
+    offset: int
+    reason: str
+    detail: str
+    received_at: datetime
+    key: bytes | None
+    value: bytes | None
