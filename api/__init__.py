@@ -1,0 +1,5 @@
+"""The HTTP table API and its client."""
+
+from resledger.api.client import Client
+
+__all__ = ["Client"]

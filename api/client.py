@@ -1,0 +1,125 @@
+"""A typed client for the table API."""
+
+import asyncio
+import time
+from collections.abc import Mapping
+from typing import Any, Final, Self
+from urllib.parse import quote
+
+import aiohttp
+import msgspec
+from yarl import URL
+
+from resledger.api.shapes import MAX_LIMIT, Catalog, Lookup, Page, Problem, TableInfo
+from resledger.projections.tables import R, Table
+from resledger.schemas.errors import BadInput, LedgerError, Unavailable
+from resledger.streams.position import Position
+
+_RETRY_SECONDS: Final = 0.25
+_REQUEST_SECONDS: Final = 60
+
+
+class _Missing(LedgerError):
+    pass
+
+
+class Client:
+    """Asks any one worker. Use it in `async with`.
+
+    While the service answers 503 it asks again, for up to `patience` seconds, and then raises
+    `Unavailable`.
+    """
+
+    def __init__(self, url: str, *, patience: float = 30) -> None:
+        try:
+            self._url = str(URL(url)).rstrip("/")
+        except ValueError as error:
+            raise BadInput(f"{url} is not a service's address: {error}") from None
+        self._patience = patience
+        self._session: aiohttp.ClientSession
+
+    async def __aenter__(self) -> Self:
+        self._session = aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(_REQUEST_SECONDS))
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._session.close()
+
+    async def tables(self) -> list[TableInfo]:
+        catalog: Catalog = await self._get([], {}, Catalog)
+        return catalog.tables
+
+    async def rows(
+        self, table: Table[R], *, min_position: Position | str | None = None, **where: object
+    ) -> list[R]:
+        """All the rows that have these values, in key order, however many pages that takes."""
+        rows: list[R] = []
+        cursor = None
+        while True:
+            page = await self.page(
+                table, limit=MAX_LIMIT, cursor=cursor, min_position=min_position, **where
+            )
+            rows += page.rows
+            if (cursor := page.next) is None:
+                return rows
+
+    async def page(
+        self,
+        table: Table[R],
+        *,
+        limit: int | None = None,
+        cursor: str | None = None,
+        min_position: Position | str | None = None,
+        **where: object,
+    ) -> Page[R]:
+        parameters = {**where, "limit": limit, "cursor": cursor, "min_position": min_position}
+        shape: Any = Page
+        page: Page[R] = await self._get([table.name], parameters, shape[table.row])
+        return page
+
+    async def row(
+        self, table: Table[R], *key: object, min_position: Position | str | None = None
+    ) -> R | None:
+        """The row with this key, or None if there is none."""
+        shape: Any = Lookup
+        parameters = {"min_position": min_position}
+        try:
+            found: Lookup[R] = await self._get([table.name, *key], parameters, shape[table.row])
+        except _Missing:
+            return None
+        return found.row
+
+    async def _get(self, path: list[object], parameters: Mapping[str, object], shape: Any) -> Any:
+        parts = "".join(f"/{quote(_text(part), safe='')}" for part in path)
+        query = {name: _text(value) for name, value in parameters.items() if value is not None}
+        url = URL(f"{self._url}/v1/tables{parts}", encoded=True).with_query(query)
+        deadline = time.monotonic() + self._patience
+        while True:
+            try:
+                return await self._ask(url, shape)
+            except Unavailable:
+                if time.monotonic() >= deadline:
+                    raise
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _ask(self, url: URL, shape: Any) -> Any:
+        try:
+            async with self._session.get(url) as response:
+                body = await response.read()
+            if response.status == 200:
+                return msgspec.json.decode(body, type=shape)
+            problem = msgspec.json.decode(body, type=Problem)
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise LedgerError(f"no answer from {self._url}: {error or 'timed out'}") from None
+        except msgspec.DecodeError:
+            raise LedgerError(
+                f"{self._url} did not answer as a resledger worker does (HTTP {response.status})"
+            ) from None
+        kinds = {400: BadInput, 404: _Missing, 503: Unavailable}
+        raise kinds.get(problem.status, LedgerError)(problem.detail)
+
+
+def _text(value: object) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(value if isinstance(value, Position) else msgspec.to_builtins(value))

@@ -1,0 +1,82 @@
+"""The OpenAPI document, derived from the tables so that it cannot fall behind them."""
+
+from functools import cache
+from importlib.metadata import version
+from typing import Any, Final
+
+import msgspec
+
+from resledger.api.gather import WAIT_SECONDS
+from resledger.api.shapes import DEFAULT_LIMIT, MAX_LIMIT, Catalog, Lookup, Page, Problem
+from resledger.projections.tables import TABLES
+
+_PROBLEMS: Final = {
+    "400": "A parameter is not valid.",
+    "404": "No such row, as of the position in `detail`.",
+    "503": "A needed partition is unowned, restoring or short of `min_position`. See Retry-After.",
+}
+_MIN_POSITION: Final = {
+    "name": "min_position",
+    "in": "query",
+    "description": f"A producer's position. Waits up to {WAIT_SECONDS} s until it is folded.",
+    "schema": {"type": "string"},
+}
+_PAGING: Final = (
+    {
+        "name": "limit",
+        "in": "query",
+        "schema": {"type": "integer", "minimum": 1, "maximum": MAX_LIMIT, "default": DEFAULT_LIMIT},
+    },
+    {
+        "name": "cursor",
+        "in": "query",
+        "description": "The `next` of the previous page.",
+        "schema": {"type": "string"},
+    },
+)
+
+
+@cache
+def document() -> dict[str, Any]:
+    generic: Any = Page, Lookup
+    shapes = [Problem, Catalog, *(shape[t.row] for t in TABLES.values() for shape in generic)]
+    references, components = msgspec.json.schema_components(shapes, ref_template="#/components/schemas/{name}")
+    problem, catalog, *answers = references
+
+    def get(name: str, summary: str, parameters: list[Any], answer: Any, *codes: str) -> Any:
+        responses = {"200": _response(summary, "application/json", answer)}
+        for code in codes:
+            responses[code] = _response(_PROBLEMS[code], "application/problem+json", problem)
+        operation = {"operationId": name, "summary": summary, "parameters": parameters}
+        return {"get": {**operation, "responses": responses}}
+
+    paths = {"/v1/tables": get("list_tables", "The tables, their keys and columns", [], catalog)}
+    for table, page, lookup in zip(TABLES.values(), answers[::2], answers[1::2], strict=True):
+        columns = {
+            name: {"name": name, "in": "query", "schema": msgspec.json.schema(kind)}
+            for name, kind in table.filters.items()
+        }
+        key = [{**columns[name], "in": "path", "required": True} for name in table.key]
+        path = f"/v1/tables/{table.name}"
+        paths[path] = get(
+            f"list_{table.name}",
+            f"Rows of {table.name} that have all the given values",
+            [*columns.values(), *_PAGING, _MIN_POSITION],
+            *(page, "400", "503"),
+        )
+        paths[path + "".join(f"/{{{name}}}" for name in table.key)] = get(
+            f"get_{table.name}_row",
+            f"One row of {table.name}",
+            [*key, _MIN_POSITION],
+            *(lookup, "400", "404", "503"),
+        )
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "resledger table API", "version": version("resledger")},
+        "paths": paths,
+        "components": {"schemas": components},
+    }
+
+
+def _response(description: str, media_type: str, schema: Any) -> dict[str, Any]:
+    return {"description": description, "content": {media_type: {"schema": schema}}}

@@ -1,0 +1,150 @@
+"""The table API's routes."""
+
+import base64
+import logging
+from collections.abc import AsyncIterator
+from http import HTTPStatus
+from typing import Any, Final
+from urllib.parse import unquote
+
+import aiohttp
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from resledger.api import openapi
+from resledger.api.gather import PEER_PATH, WAIT_SECONDS, Gatherer
+from resledger.api.shapes import DEFAULT_LIMIT, MAX_LIMIT, Lookup, Page, Problem, describe_tables
+from resledger.projections.tables import TABLES, Key, Table
+from resledger.schemas.errors import BadInput, Unavailable
+from resledger.streams.node import Node
+from resledger.streams.position import Position
+
+logger = logging.getLogger(__name__)
+
+_GATHERER: Final = web.AppKey("gatherer", Gatherer)
+
+
+def add_routes(application: web.Application, node: Node) -> None:
+    async def with_peers(_: web.Application) -> AsyncIterator[None]:
+        timeout = aiohttp.ClientTimeout(total=2 * WAIT_SECONDS)
+        connector = aiohttp.TCPConnector(limit=0)  # Requests that wait must not block the rest.
+        async with aiohttp.ClientSession(timeout=timeout, connector=connector) as peers:
+            application[_GATHERER] = Gatherer(node, peers)
+            yield
+
+    application.cleanup_ctx.append(with_peers)
+    application.middlewares.append(_problems)
+    application.add_routes(
+        [
+            web.get("/v1/openapi.json", _openapi),
+            web.get("/v1/tables", _tables),
+            web.get("/v1/tables/{table}", _rows),
+            web.get("/v1/tables/{table}/{key:(?s:.+)}", _row),
+            web.post(PEER_PATH, _peer),
+        ]
+    )
+
+
+@web.middleware
+async def _problems(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except BadInput as error:
+        return _problem(400, str(error))
+    except Unavailable as error:
+        return _problem(503, str(error), {"Retry-After": "1"})
+    except web.HTTPError as error:
+        allow = {"Allow": error.headers["Allow"]} if "Allow" in error.headers else None
+        return _problem(error.status, error.text or "", allow)
+    except Exception:
+        logger.exception("Failed to answer %r.", request.path_qs)
+        return _problem(500, "the worker's log has the details")
+
+
+def _problem(status: int, detail: str, headers: dict[str, str] | None = None) -> web.Response:
+    readable = detail.encode(errors="backslashreplace").decode()
+    body = msgspec.json.encode(Problem("about:blank", HTTPStatus(status).phrase, status, readable))
+    return web.Response(
+        body=body, status=status, headers=headers, content_type="application/problem+json"
+    )
+
+
+def _json(answer: object) -> web.Response:
+    return web.Response(body=msgspec.json.encode(answer), content_type="application/json")
+
+
+async def _openapi(request: web.Request) -> web.Response:
+    return _json(openapi.document())
+
+
+async def _tables(request: web.Request) -> web.Response:
+    return _json(describe_tables())
+
+
+async def _rows(request: web.Request) -> web.Response:
+    table, where = _table(request), _parameters(request)
+    at_least = Position.parse(where.pop("min_position", ""))
+    limit, after = _limit(where.pop("limit", "")), _after(where.pop("cursor", ""))
+    # One more than the page, to know whether there is another.
+    query = table.query(where, after, limit + 1)
+    rows, position = await request.app[_GATHERER].answer(query, at_least)
+    cursor = _cursor(table.key_of(rows[limit - 1])) if len(rows) > limit else None
+    return _json(Page(rows[:limit], cursor, str(position)))
+
+
+async def _row(request: web.Request) -> web.Response:
+    table, parameters = _table(request), _parameters(request)
+    at_least = Position.parse(parameters.pop("min_position", ""))
+    if parameters:
+        raise BadInput(f"a row takes only min_position, not {', '.join(parameters)}")
+    # Split before it is unquoted, because a name may hold a slash.
+    key = [unquote(part) for part in request.rel_url.raw_parts[4:]]
+    if len(key) != len(table.key):
+        raise BadInput(f"a key of {table.name} is {'/'.join(table.key)}, with %2F for a slash")
+    query = table.query(dict(zip(table.key, key, strict=True)))
+    rows, position = await request.app[_GATHERER].answer(query, at_least)
+    if not rows:
+        raise web.HTTPNotFound(text=f"{table.name} has no row {key} at position {position}")
+    return _json(Lookup(rows[0], str(position)))
+
+
+async def _peer(request: web.Request) -> web.Response:
+    body = await request.app[_GATHERER].serve_peer(await request.read())
+    return web.Response(body=body, content_type="application/json")
+
+
+def _table(request: web.Request) -> Table[Any]:
+    name = request.match_info["table"]
+    if name not in TABLES:
+        raise web.HTTPNotFound(text=f"there is no table {name!r}: use {', '.join(TABLES)}")
+    return TABLES[name]
+
+
+def _parameters(request: web.Request) -> dict[str, str]:
+    parameters = dict(request.query)
+    if len(parameters) < len(request.query):
+        raise BadInput("give each parameter once")
+    return parameters
+
+
+def _limit(text: str) -> int:
+    if not text:
+        return DEFAULT_LIMIT
+    if not (text.isdecimal() and len(text) < 10 and 1 <= int(text) <= MAX_LIMIT):
+        raise BadInput(f"limit must be from 1 to {MAX_LIMIT}")
+    return int(text)
+
+
+def _cursor(key: Key) -> str:
+    return base64.urlsafe_b64encode(msgspec.json.encode(key)).decode().rstrip("=")
+
+
+def _after(cursor: str) -> Key | None:
+    if not cursor:
+        return None
+    try:
+        packed = base64.urlsafe_b64decode(cursor + "==")
+        return msgspec.json.decode(packed, type=tuple[str | int, ...])
+    except (ValueError, msgspec.DecodeError):
+        raise BadInput("the cursor is not the `next` of an earlier page") from None

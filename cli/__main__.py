@@ -1,0 +1,3 @@
+from resledger.cli.main import main
+
+main()

@@ -1,0 +1,91 @@
+"""The founding incident, through real workers and their API."""
+
+import asyncio
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import click
+
+from resledger.cli import options
+from resledger.cli.output import amount, print_table
+from resledger.infra.kafka import LocalKafka, free_port
+from resledger.projections.tables import POOLS
+from resledger.schemas.errors import LedgerError
+from resledger.schemas.events import PoolReported
+from resledger.streams.producer import Producer
+from resledger.streams.sources import incident
+
+
+@click.command()
+@click.option("--kafka", is_flag=True, help="Use a local Apache Kafka and two Faust workers.")
+def demo(kafka: bool) -> None:
+    """Watch a scheduler's counter drift, and the ledger's hold.
+
+    \b
+    Examples:
+      resledger demo
+      resledger demo --kafka
+    """
+    options.exit_on_sigterm()
+    with TemporaryDirectory(prefix="resledger-demo-") as scratch, ExitStack() as running:
+        if kafka:
+            click.echo("Starting Apache Kafka and two Faust workers...")
+            log = f"kafka://{running.enter_context(LocalKafka(Path(scratch))).server}/demo"
+        else:
+            click.echo("Starting a worker on an embedded log...")
+            log = str(Path(scratch, "demo.db"))
+        urls = running.enter_context(_workers(log, 2 if kafka else 1))
+        asyncio.run(_play(log, urls))
+
+
+@contextmanager
+def _workers(log: str, count: int) -> Iterator[list[str]]:
+    ports = [free_port() for _ in range(count)]
+    command = [sys.executable, "-m", "resledger.cli", "worker", "--from", log, "--port"]
+    # The user's own RESLEDGER_* settings are not meant for these workers.
+    plain = {name: value for name, value in os.environ.items() if not name.startswith("RESLEDGER_")}
+    workers = [
+        subprocess.Popen([*command, str(port)], stderr=subprocess.PIPE, text=True, env=plain)
+        for port in ports
+    ]
+    try:
+        for worker in workers:
+            _await_line(worker, "Serving")
+        yield [f"http://127.0.0.1:{port}" for port in ports]
+    finally:
+        for worker in workers:
+            worker.terminate()
+        for worker in workers:
+            worker.communicate()
+
+
+def _await_line(worker: "subprocess.Popen[str]", word: str) -> None:
+    line = ""
+    for line in worker.stderr or ():
+        if word in line:
+            return
+    raise LedgerError(f"a worker did not start: {line.strip()}")
+
+
+async def _play(log: str, urls: list[str]) -> None:
+    from resledger.api.client import Client
+
+    async with Producer(log) as producer:
+        for number, (story, events) in enumerate(incident.acts()):
+            position = await producer.publish(*events)
+            async with Client(urls[number % len(urls)]) as client:
+                pools = await client.rows(POOLS, min_position=position)
+            reported = {e.worker: e.in_use for e in events if isinstance(e, PoolReported)}
+            click.echo(f"\nRound {number + 1}. {story}")
+            rows = []
+            for pool in pools:
+                ours, theirs = pool.in_use.get("mem", 0), reported[pool.worker]["mem"]
+                drift = amount("mem", theirs - ours, sign=True) if theirs != ours else None
+                sizes = amount("mem", ours), amount("mem", theirs)
+                rows.append([pool.worker, pool.status, pool.jobs, *sizes, drift])
+            print_table(["worker", "status", "jobs", "ledger_mem", "scheduler_mem", "drift"], rows)

@@ -1,0 +1,60 @@
+"""The entry point: the list of commands, and how failures become messages and exit statuses."""
+
+import logging
+import os
+import sys
+from typing import Final
+
+import click
+
+from resledger.cli import broker, demo, publish, queries, worker
+from resledger.cli.output import PrintableFormatter, printable
+from resledger.infra.kafka import BrokerError
+from resledger.schemas.errors import BadInput, LedgerError
+
+_INTERRUPTED: Final = 130
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="resledger")
+def cli() -> None:
+    """An event-sourced resource ledger for batch clusters.
+
+    \b
+    Start with:  resledger demo
+    Exit status: 0 fine, 1 failure, 2 bad usage or input, 3 drift found.
+    """
+
+
+for _command in (
+    broker.kafka,
+    demo.demo,
+    publish.publish,
+    publish.simulate,
+    worker.worker,
+    *queries.COMMANDS,
+):
+    cli.add_command(_command)
+
+
+def main() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(PrintableFormatter())
+    # The libraries log each retry as an error. What they give up on reaches us as an exception.
+    logging.basicConfig(level=logging.CRITICAL, handlers=[handler])
+    logging.getLogger("resledger").setLevel(logging.INFO)
+    try:
+        status = cli.main(prog_name="resledger", standalone_mode=False)
+        sys.stdout.flush()
+    except click.ClickException as error:
+        error.show()
+        status = error.exit_code
+    except (click.Abort, KeyboardInterrupt):
+        status = _INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 1
+    except (LedgerError, BrokerError, OSError) as error:
+        click.echo(f"resledger: {printable(str(error))}", err=True)
+        status = 2 if isinstance(error, BadInput) else 1
+    sys.exit(status)

@@ -1,0 +1,106 @@
+"""Options and helpers that several commands share."""
+
+import asyncio
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Final
+
+import click
+
+from resledger.schemas.errors import BadInput
+from resledger.schemas.times import micros
+from resledger.streams.replay import Moment
+from resledger.streams.source import Progress
+
+SOURCES: Final = "a .jsonl or .avro file, -, an embedded log (.db), or kafka://HOST:PORT/NAMESPACE"
+
+
+class Parsed(click.ParamType):
+    """A value read by one of our own parsers."""
+
+    def __init__(self, name: str, parse: Callable[[str], object]) -> None:
+        self.name = name
+        self._parse = parse
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return self._parse(value) if isinstance(value, str) else value
+        except BadInput as error:
+            self.fail(str(error), param, ctx)
+
+
+TIME: Final = Parsed("time", micros)
+
+
+def from_option(parse: Callable[[str], object], what: str) -> Callable[[Any], Any]:
+    return click.option(
+        "--from",
+        "address",
+        required=True,
+        type=Parsed("source", parse),
+        envvar="RESLEDGER_FROM",
+        show_envvar=True,
+        help=what,
+    )
+
+
+format_option: Final = click.option(
+    "--format",
+    "form",
+    type=click.Choice(["table", "json", "csv"], case_sensitive=False),
+    default="table",
+    show_default=True,
+    envvar="RESLEDGER_FORMAT",
+    show_envvar=True,
+)
+partitions_option: Final = click.option(
+    "--partitions",
+    type=click.IntRange(1, 1024),
+    envvar="RESLEDGER_PARTITIONS",
+    help="Partitions of a new Kafka log. The count can never change.  [default: 12]",
+)
+
+
+def moment_options(command: Any) -> Any:
+    at = click.option("--at", type=TIME, help="Fold only the events dated at or before this time.")
+    at_round = click.option(
+        "--at-round", type=int, metavar="N", help="Fold up to the latest round with this number."
+    )
+    return at(at_round(command))
+
+
+def moment_of(at: int | None, at_round: int | None) -> Moment:
+    if at is not None and at_round is not None:
+        raise click.UsageError("give --at or --at-round, not both")
+    return Moment(at, at_round)
+
+
+@contextmanager
+def progress_bar(label: str) -> Iterator[Progress | None]:
+    """A bar that shows on a terminal once the work has taken a second, and is gone after it."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from tqdm import tqdm
+
+    layout = "{desc} {percentage:3.0f}% {bar} {remaining} left"
+    with tqdm(desc=label, total=1.0, delay=1, leave=False, bar_format=layout) as bar:
+
+        def show(done: float) -> None:
+            bar.update(done - bar.n)
+
+        yield show
+
+
+def stop_on_signal() -> asyncio.Event:
+    stop = asyncio.Event()
+    for number in signal.SIGINT, signal.SIGTERM:
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    return stop
+
+
+def exit_on_sigterm() -> None:
+    """Unwind as for Ctrl-C, so that the processes that this one started are stopped too."""
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))

@@ -1,0 +1,142 @@
+"""The commands that write events."""
+
+import asyncio
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from random import Random
+from typing import Final, get_args
+
+import click
+
+from resledger.cli import options
+from resledger.schemas.errors import BadInput
+from resledger.schemas.events import Event
+from resledger.schemas.rows import Cause
+from resledger.streams.address import EventsFile, Kafka, SourceAddress, parse_source
+from resledger.streams.publish import Published, follow, publish_events, publish_file, publish_log
+from resledger.streams.sinks import Sink, open_sink
+from resledger.streams.source import FileSource, open_source
+from resledger.streams.sources import simulator
+from resledger.streams.sources.scheduler import DeltaScheduler
+
+_STDIN: Final = EventsFile(None)
+
+to_option: Final = click.option(
+    "--to",
+    "target",
+    required=True,
+    type=options.Parsed("log", parse_source),
+    envvar="RESLEDGER_TO",
+    show_envvar=True,
+    help=f"Where to append: {options.SOURCES}.",
+)
+
+
+@click.command()
+@options.from_option(parse_source, f"What to read: {options.SOURCES}.")
+@to_option
+@options.partitions_option
+def publish(address: SourceAddress, target: SourceAddress, partitions: int | None) -> int:
+    """Append events to a log. This also exports and imports.
+
+    A file with any invalid line appends nothing. Standard input is followed line by line: a bad
+    line is reported and set aside, and makes the exit status 2.
+
+    \b
+    Examples:
+      resledger publish --from events.jsonl --to ledger.db
+      my-scheduler | resledger publish --from - --to kafka://127.0.0.1:9092/prod
+      resledger publish --from kafka://127.0.0.1:9092/prod --to backup.avro
+    """
+    if address != _STDIN and _identity(address) == _identity(target):
+        raise BadInput(f"--from and --to are both {address}")
+    if address == _STDIN:
+        return 2 if asyncio.run(_follow(target, partitions)).left_out else 0
+    asyncio.run(_copy(address, target, partitions))
+    return 0
+
+
+def _identity(address: SourceAddress) -> Kafka | Path | None:
+    return address if isinstance(address, Kafka) else address.path and address.path.resolve()
+
+
+async def _follow(target: SourceAddress, partitions: int | None) -> Published:
+    async with open_sink(target, partitions) as sink:
+        # A stream of its own: Python aborts at exit if a thread is blocked reading sys.stdin.
+        stream = open(sys.stdin.fileno(), "rb", closefd=False)  # noqa: SIM115
+        published = await follow(stream, sink, options.stop_on_signal())
+    _report(published, target, sink)
+    return published
+
+
+async def _copy(address: SourceAddress, target: SourceAddress, partitions: int | None) -> None:
+    with options.progress_bar("Reading") as progress:
+        async with open_source(address, progress) as source, open_sink(target, partitions) as sink:
+            if isinstance(source, FileSource):
+                published = await publish_file(source, sink)
+            else:
+                published = await publish_log(source, sink)
+    _report(published, target, sink)
+
+
+async def write(events: Iterable[Event], target: SourceAddress, partitions: int | None) -> None:
+    async with open_sink(target, partitions) as sink:
+        _report(await publish_events(events, sink), target, sink)
+
+
+def _report(published: Published, target: SourceAddress, sink: Sink) -> None:
+    summary = f"Published {published.events:,} event{'s' * (published.events != 1)} to {target}"
+    if published.left_out:
+        summary += f" and left out {published.left_out:,} invalid"
+    if sink.position:
+        summary += f", up to position {sink.position}"
+    click.echo(summary, err=target == _STDIN)
+
+
+@click.command(context_settings={"show_default": True})
+@to_option
+@click.option("--seed", default=0, help="The same seed gives the same events.")
+@click.option("--workers", type=click.IntRange(1, 100_000), default=100)
+@click.option("--jobs-per-worker", type=click.IntRange(0), default=8, help="Not counting arrays.")
+@click.option("--minutes", type=click.IntRange(1), default=10, help="Of the cluster's time.")
+@click.option("--start", type=options.TIME, default="2026-01-01T00:00:00Z")
+@click.option("--reports/--no-reports", default=True, help="A scheduler's figures, every 10 s.")
+@click.option(
+    "--fault",
+    "faults",
+    type=click.Choice(get_args(Cause)[:-1]),
+    metavar="CAUSE",
+    multiple=True,
+    help=f"A fault of that scheduler, any number of: {', '.join(get_args(Cause)[:-1])}.",
+)
+@click.option("--fault-rate", type=click.FloatRange(0, 1), default=0.1, help="Per opportunity.")
+@options.partitions_option
+def simulate(
+    target: SourceAddress,
+    seed: int,
+    workers: int,
+    jobs_per_worker: int,
+    minutes: int,
+    start: int,
+    reports: bool,
+    faults: tuple[Cause, ...],
+    fault_rate: float,
+    partitions: int | None,
+) -> None:
+    """Write the events of a simulated cluster, with array bursts, rejoins and resyncs.
+
+    \b
+    Examples:
+      resledger simulate --to ledger.db --workers 500 --minutes 30
+      resledger simulate --to ledger.db --fault tick-while-frozen
+    """
+    if faults and not reports:
+        raise click.UsageError("a --fault shows only in reports: leave out --no-reports")
+    workload = simulator.Workload(workers, minutes * 6, jobs_per_worker, tick_every=3)
+    events = simulator.simulate(workload, seed, start)
+    if reports:
+        chance = Random(seed).random
+        scheduler = DeltaScheduler(lambda cause, _: cause in faults and chance() < fault_rate)
+        events = scheduler.report_on(events, simulator.STEP)
+    asyncio.run(write(events, target, partitions))

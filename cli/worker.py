@@ -1,0 +1,78 @@
+"""The command that runs a stream worker."""
+
+import asyncio
+import logging
+from typing import Any
+
+import click
+
+from resledger.cli import options
+from resledger.cli.output import PrintableFormatter
+from resledger.streams.address import Kafka, LogAddress, parse_log
+from resledger.streams.log import open_log
+
+logger = logging.getLogger(__name__)
+
+
+@click.command(context_settings={"show_default": True, "auto_envvar_prefix": "RESLEDGER"})
+@options.from_option(parse_log, "An embedded log (.db) or kafka://HOST:PORT/NAMESPACE.")
+@click.option("--host", default="127.0.0.1", help="The address that the API listens on.")
+@click.option("--port", type=click.IntRange(0, 65535), default=6066, help="0 picks a free one.")
+@click.option("--advertise", metavar="URL", help="How other workers reach this one's API.")
+@click.option(
+    "--round-every",
+    "round_seconds",
+    type=click.FloatRange(0.1, 86400),
+    metavar="SECONDS",
+    envvar="RESLEDGER_ROUND_EVERY",
+    help="Publish rounds on a timer, for a scheduler that sends none.",
+)
+@click.option(
+    "--checkpoint-every",
+    "checkpoint_seconds",
+    type=click.FloatRange(0.1, 86400),
+    default=30,
+    metavar="SECONDS",
+    envvar="RESLEDGER_CHECKPOINT_EVERY",
+    help="A restart folds the events since the last checkpoint.",
+)
+@click.option(
+    "--session-timeout",
+    "session_seconds",
+    type=click.FloatRange(1, 1800),
+    default=10,
+    metavar="SECONDS",
+    envvar="RESLEDGER_SESSION_TIMEOUT",
+    help="How long a silent worker keeps its partitions.",
+)
+@options.partitions_option
+@click.option("--verbose", is_flag=True, help="Also log what Faust and the Kafka client do.")
+def worker(address: LogAddress, partitions: int | None, verbose: bool, **settings: Any) -> None:
+    """Fold a log and serve the table API.
+
+    On Kafka, start more workers on the same namespace to share its partitions.
+
+    \b
+    Examples:
+      resledger worker --from ledger.db
+      resledger worker --from kafka://127.0.0.1:9092/prod --port 6067
+    """
+    root = logging.getLogger()
+    root.handlers[0].setFormatter(PrintableFormatter("%(asctime)s %(levelname)s %(message)s"))
+    if verbose:
+        root.setLevel(logging.INFO)
+    asyncio.run(_run(address, partitions, settings))
+
+
+async def _run(address: LogAddress, partitions: int | None, asked: dict[str, Any]) -> None:
+    from resledger.api.server import add_routes
+    from resledger.streams.worker import Settings, claim_port, run_alone
+
+    settings = Settings(**{**asked, "port": claim_port(asked["host"], asked["port"])})
+    run = run_alone
+    if isinstance(address, Kafka):
+        from resledger.streams.faust_app import run_in_group as run
+    async with open_log(address, write=True, partitions=partitions) as log:
+        logger.info("Folding %s. The tables are at %s/v1/tables", address, settings.url)
+        await run(log, settings, add_routes, options.stop_on_signal())
+    logger.info("Stopped.")

@@ -1,0 +1,1 @@
+"""What runs beside the ledger: a local Kafka broker."""

@@ -1,0 +1,109 @@
+"""Events files: JSON Lines, and Avro container files of the same records."""
+
+import codecs
+import os
+import zlib
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from typing import Any, BinaryIO, Final
+
+import fastavro
+import msgspec
+from fastavro.schema import SchemaParseException, UnknownType, to_parsing_canonical_form
+
+from resledger.schemas import avro
+from resledger.schemas.errors import BadInput, InvalidEvent
+from resledger.schemas.events import EVENT_TYPES, TYPE_NAMES, Event, check_date, from_fields
+from resledger.schemas.json_form import parse_line, to_json, with_times
+from resledger.schemas.times import micros, now
+
+MAX_LINE_BYTES: Final = 64 << 20
+
+_DAMAGE: Final = (
+    EOFError, LookupError, ValueError, TypeError, OverflowError, MemoryError, RecursionError,
+    SchemaParseException, UnknownType, zlib.error,
+)  # fmt: skip
+
+
+def lines(stream: BinaryIO) -> Iterator[tuple[int, bytes]]:
+    """The lines that are not blank, numbered. One over the limit is cut just past it."""
+    number = 0
+    while line := stream.readline(MAX_LINE_BYTES + 1):
+        number += 1
+        if not line.removeprefix(codecs.BOM_UTF8).isspace() and line != codecs.BOM_UTF8:
+            yield number, line
+        while len(line) > MAX_LINE_BYTES and not line.endswith(b"\n"):
+            line = stream.readline(MAX_LINE_BYTES + 1)
+
+
+def event_of_line(line: bytes) -> Event:
+    if len(line) > MAX_LINE_BYTES:
+        raise InvalidEvent(f"the line is longer than {MAX_LINE_BYTES >> 20} MiB", "too-large")
+    if line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise InvalidEvent("the text is UTF-16: save it as UTF-8", "undecodable")
+    event = parse_line(line.removeprefix(codecs.BOM_UTF8))
+    check_date(event, now())
+    return event
+
+
+def read_jsonl(stream: BinaryIO) -> Iterator[tuple[int, Event]]:
+    for number, line in lines(stream):
+        try:
+            event = event_of_line(line)
+        except InvalidEvent as error:
+            raise InvalidEvent(f"line {number}: {error}", error.reason) from None
+        yield number, event
+
+
+def json_line(event: Event) -> bytes:
+    return msgspec.json.encode(to_json(event)) + b"\n"
+
+
+def _full_name(name: str) -> str:
+    definition = avro.newest(name).definition
+    return f"{definition['namespace']}.{definition['name']}"
+
+
+def read_avro(stream: BinaryIO) -> Iterator[tuple[int, Event]]:
+    kinds = {_full_name(name): kind for name, kind in EVENT_TYPES.items()}
+    number = 1
+    try:
+        records: Any = fastavro.reader(stream, return_record_name=True)
+        union = isinstance(records.writer_schema, list)
+        for record in records:
+            name, fields = record if union else (records.writer_schema["name"], record)
+            if name not in kinds:
+                raise InvalidEvent(f"{name!r:.60} is not an event", "unknown-schema")
+            event = from_fields(kinds[name], with_times(fields, _as_micros))
+            check_date(event, now())
+            yield number, event
+            number += 1
+    except BadInput as error:
+        raise BadInput(f"record {number}: {error}") from None
+    except _DAMAGE as error:
+        raise BadInput(
+            f"record {number}: this is not a whole Avro container file of events ({error!r:.100})"
+        ) from None
+
+
+def _as_micros(moment: object) -> object:
+    return micros(moment) if isinstance(moment, datetime) else moment
+
+
+def avro_record(event: Event) -> tuple[str, Any]:
+    return _full_name(TYPE_NAMES[type(event)]), msgspec.to_builtins(event)
+
+
+def write_avro(stream: BinaryIO, records: Iterable[tuple[str, Any]]) -> None:
+    """Write what `avro_record` gave, after any events that the file already holds."""
+    schema = fastavro.parse_schema([avro.newest(name).definition for name in EVENT_TYPES])
+    if stream.tell():
+        stream.seek(0)
+        try:
+            found = to_parsing_canonical_form(fastavro.reader(stream).writer_schema)
+        except _DAMAGE:
+            found = None
+        if found != to_parsing_canonical_form(schema):
+            raise BadInput(f"{stream.name} does not hold today's event schemas: name a new file")
+        stream.seek(0, os.SEEK_END)
+    fastavro.writer(stream, schema, records, codec="deflate")

@@ -1,0 +1,71 @@
+"""What the rest of the ledger needs from a log, be it Kafka or SQLite."""
+
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Literal, NamedTuple, Protocol
+
+from resledger.streams.address import Embedded, LogAddress
+from resledger.streams.position import Position
+
+# The topics that workers write. Each keeps the latest value of a key.
+Output = Literal["pools", "rejected", "checkpoints"]
+
+
+class Record(Protocol):
+    @property
+    def offset(self) -> int: ...
+
+    @property
+    def timestamp(self) -> int:
+        """When it was appended, in milliseconds."""
+
+    @property
+    def key(self) -> bytes | None: ...
+
+    @property
+    def value(self) -> bytes | None: ...
+
+
+class Batch(NamedTuple):
+    partition: int
+    records: Sequence[Record]
+    end: int  # Past the last record, and past any transaction markers that follow it.
+
+
+Message = tuple[int, bytes | None, bytes | None]  # Partition, key and value.
+
+
+class Log(Protocol):
+    address: LogAddress
+    partitions: int
+
+    async def ends(self) -> Position:
+        """The present end of each partition, and of the topology."""
+
+    def read(
+        self, start: Mapping[int, int], end: Mapping[int, int] | None = None
+    ) -> AsyncGenerator[Batch, None]:
+        """The partitions in `start`, each in order, up to `end` or for ever."""
+
+    async def append(self, messages: Sequence[Message]) -> Position:
+        """Append in order, and return once the messages are durable."""
+
+    async def emit(self, output: Output, messages: Sequence[Message]) -> None:
+        """Write to an output. A message with no value deletes its key."""
+
+    async def read_output(self, output: Output) -> dict[bytes, bytes]:
+        """The latest value of each key in an output."""
+
+
+def open_log(
+    address: LogAddress, *, write: bool = False, partitions: int | None = None
+) -> AbstractAsyncContextManager[Log]:
+    """Open a log. To `write` also creates it, with `partitions` if it is on Kafka."""
+    # Imported late, so that reading a file does not wait for a Kafka client to load.
+    if isinstance(address, Embedded):
+        from resledger.streams.embedded_log import open_embedded
+
+        return open_embedded(address, write)
+    from resledger.streams.kafka_log import open_kafka
+
+    return open_kafka(address, write, partitions)

@@ -1,0 +1,73 @@
+"""Folding a source from its beginning, whole or as of some moment."""
+
+from collections.abc import AsyncGenerator, Collection
+from contextlib import aclosing
+from typing import NamedTuple
+
+from resledger.projections.ledger import Ledger
+from resledger.projections.shard import Shard
+from resledger.projections.topology import Topology
+from resledger.schemas.errors import BadInput
+from resledger.schemas.events import Round
+from resledger.streams.records import Decoded
+from resledger.streams.source import Source
+
+
+class Moment(NamedTuple):
+    """A time, a round's number, or neither for the whole log."""
+
+    at: int | None = None
+    round: int | None = None
+
+
+def fold_batch(part: Shard | Topology, batch: Decoded) -> None:
+    apply = part.apply
+    for offset, event in batch.events:
+        apply(offset, event)  # type: ignore[arg-type]  # Decoding checked the event's place.
+    part.counts.update(f"rejected-{rejected.reason}" for rejected in batch.rejected)
+    part.offset = batch.end
+
+
+async def replay(
+    source: Source, moment: Moment | None = None, workers: Collection[str] | None = None
+) -> Ledger:
+    ledger = Ledger(source.partitions)
+    async with aclosing(read_until(source, moment or Moment(), workers)) as batches:
+        async for batch in batches:
+            fold_batch(ledger.part(batch.partition), batch)
+    return ledger
+
+
+async def read_until(
+    source: Source, moment: Moment, workers: Collection[str] | None
+) -> AsyncGenerator[Decoded, None]:
+    at, stops = moment.at, dict[int, int]()
+    if moment.round is not None:
+        at, stops = await _find_round(source, moment.round)
+    async with aclosing(source.read(workers)) as batches:
+        async for batch in batches:
+            if (stop := stops.get(batch.partition)) is not None:
+                yield Decoded(
+                    batch.partition,
+                    [entry for entry in batch.events if entry[0] < stop],
+                    [rejected for rejected in batch.rejected if rejected.offset < stop],
+                    min(batch.end, stop),
+                )
+            elif at is not None:
+                yield batch._replace(events=[entry for entry in batch.events if entry[1].at <= at])
+            else:
+                yield batch
+
+
+async def _find_round(source: Source, number: int) -> tuple[int, dict[int, int]]:
+    """The time of the latest marker with that number, and where it ends in each partition."""
+    stops: dict[int, dict[int, int]] = {}
+    async with aclosing(source.read(workers=())) as batches:
+        async for batch in batches:
+            for offset, event in batch.events:
+                if isinstance(event, Round) and event.round == number:
+                    stops.setdefault(event.at, {}).setdefault(batch.partition, offset + 1)
+    whole = [at for at, found in stops.items() if len(found) == source.partitions]
+    if not whole:
+        raise BadInput(f"the log has no round {number}: `resledger rounds` lists the latest ones")
+    return max(whole), stops[max(whole)]

@@ -1,0 +1,113 @@
+"""Reading a file or a log as events, as far as it reached when it was opened."""
+
+import shutil
+import sys
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Iterator
+from contextlib import aclosing, asynccontextmanager
+from itertools import islice
+from tempfile import TemporaryFile
+from typing import BinaryIO, Final, Protocol
+
+from resledger.projections.ledger import TOPOLOGY
+from resledger.schemas.errors import BadInput
+from resledger.schemas.events import Event, TopologyEvent
+from resledger.streams import files
+from resledger.streams.address import EventsFile, SourceAddress
+from resledger.streams.log import Log, open_log
+from resledger.streams.position import Position
+from resledger.streams.records import Decoded, decode_batch, partition_of
+
+Progress = Callable[[float], None]  # Told what share of a pass is done, from 0 to 1.
+
+_BATCH_EVENTS: Final = 2000
+
+
+class Source(Protocol):
+    partitions: int
+
+    def read(self, workers: Collection[str] | None = None) -> AsyncGenerator[Decoded, None]:
+        """One pass. With `workers`, the events of all other workers are left out."""
+
+
+class LogSource:
+    def __init__(self, log: Log, ends: Position, progress: Progress | None = None) -> None:
+        self.partitions = log.partitions
+        self.log = log
+        self.ends = ends
+        self._progress = progress
+
+    async def read(self, workers: Collection[str] | None = None) -> AsyncGenerator[Decoded, None]:
+        wanted = set(self.ends)
+        keys = None if workers is None else {worker.encode() for worker in workers}
+        if workers:
+            wanted = {TOPOLOGY, *(partition_of(worker, self.partitions) for worker in workers)}
+        reached = dict.fromkeys(wanted, 0)
+        size = sum(self.ends[partition] for partition in wanted)
+        async with aclosing(self.log.read(dict(reached), self.ends)) as batches:
+            async for batch in batches:
+                yield decode_batch(batch, self.partitions, keys)
+                reached[batch.partition] = batch.end
+                if self._progress:
+                    self._progress(sum(reached.values()) / size)
+
+
+class FileSource:
+    """Numbers events as an embedded log would, so that a position means the same in both."""
+
+    partitions = 1
+
+    def __init__(self, address: EventsFile, stream: BinaryIO, progress: Progress | None) -> None:
+        self._address = address
+        self._stream = stream
+        self._progress = progress
+        self._size = stream.seek(0, 2)
+
+    def place(self, number: int) -> str:
+        return f"{self._address}: {'record' if self._address.is_avro else 'line'} {number}"
+
+    def numbered(self) -> Iterator[tuple[int, Event]]:
+        """Each event with the number of its line or record. A bad one ends the pass."""
+        self._stream.seek(0)
+        read = files.read_avro if self._address.is_avro else files.read_jsonl
+        try:
+            for count, numbered in enumerate(read(self._stream)):
+                if self._progress and not count % _BATCH_EVENTS:
+                    self._progress(min(1, self._stream.tell() / self._size))
+                yield numbered
+        except BadInput as error:
+            raise BadInput(f"{self._address}: {error}") from None
+
+    async def read(self, workers: Collection[str] | None = None) -> AsyncGenerator[Decoded, None]:
+        ends = {0: 0, TOPOLOGY: 0}
+        numbered = self.numbered()
+        while chunk := list(islice(numbered, _BATCH_EVENTS)):
+            lanes: dict[int, list[tuple[int, Event]]] = {0: [], TOPOLOGY: []}
+            for _, event in chunk:
+                worker = getattr(event, "worker", None)
+                lane = TOPOLOGY if worker is None and isinstance(event, TopologyEvent) else 0
+                if workers is None or worker is None or worker in workers:
+                    lanes[lane].append((ends[lane], event))
+                ends[lane] += 1
+            for lane, events in lanes.items():
+                yield Decoded(lane, events, [], ends[lane])
+
+
+@asynccontextmanager
+async def open_source(
+    address: SourceAddress, progress: Progress | None = None
+) -> AsyncIterator[LogSource | FileSource]:
+    if not isinstance(address, EventsFile):
+        async with open_log(address) as log:
+            yield LogSource(log, await log.ends(), progress)
+        return
+    try:
+        stream = address.path.open("rb") if address.path else sys.stdin.buffer
+    except OSError as error:
+        raise BadInput(f"cannot read {address}: {error.strerror}") from None
+    with stream:
+        if address.path and stream.seekable():
+            yield FileSource(address, stream, progress)
+        else:
+            with TemporaryFile() as copy:  # Some questions take two passes.
+                shutil.copyfileobj(stream, copy)
+                yield FileSource(address, copy, progress)

@@ -1,0 +1,215 @@
+"""A scheduler that counts by deltas, as real ones do, with faults that can be switched on.
+
+It shares no code with the ledger's fold, so its reports are independent evidence.
+It expects the simulator's events: in order, and each once.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from random import Random
+from typing import NamedTuple
+
+from resledger.schemas.events import (
+    MAX_AMOUNT,
+    Event,
+    JobFinished,
+    JobResized,
+    JobStarted,
+    PoolReported,
+    Resync,
+    Round,
+    Rusage,
+    WorkerEvent,
+    WorkerStatus,
+    saturate,
+)
+from resledger.schemas.rows import Cause
+from resledger.schemas.times import Micros
+
+# Asked at each chance to commit a fault on a worker. A missing guard is asked once per freeze.
+Misbehave = Callable[[Cause, str], bool]
+
+_GUARDS: tuple[Cause, ...] = ("tick-while-frozen", "charge-while-frozen", "reset-while-frozen")
+
+
+class Mistake(NamedTuple):
+    cause: Cause
+    worker: str
+    job: str | None
+    event: Event
+
+
+@dataclass
+class _Account:
+    reserved: dict[str, int]
+    usage: dict[str, int] = field(default_factory=dict)
+
+    def charge(self) -> Counter[str]:
+        return Counter(self.reserved) | Counter(self.usage)
+
+
+@dataclass
+class _Worker:
+    name: str
+    accounts: dict[str, _Account] = field(default_factory=dict)
+    res_in_use: Counter[str] = field(default_factory=lambda: Counter(cpu=0, mem=0))
+    frozen: bool = False
+    unguarded: set[Cause] = field(default_factory=set)
+    earlier: list[dict[str, int]] = field(default_factory=list)  # Figures since the last report.
+
+
+class DeltaScheduler:
+    """With `lag`, a report shows some figure since the last report instead of the present one."""
+
+    def __init__(self, misbehave: Misbehave | None = None, lag: Random | None = None) -> None:
+        self.mistakes: list[Mistake] = []
+        self._misbehave = misbehave or (lambda cause, worker: False)
+        self._lag = lag
+        self._workers: dict[str, _Worker] = {}
+
+    def report_on(self, events: Iterable[Event], every: int) -> Iterator[Event]:
+        """Pass the events through, with a report on every worker each `every` microseconds."""
+        due = latest = None
+        for event in events:
+            due = event.at + every if due is None else due
+            if latest is not None and event.at >= due:
+                yield from self.reports(Micros(latest + 1))
+                due += (event.at - due) // every * every + every
+            self.observe(event)
+            latest = event.at
+            yield event
+        if latest is not None:
+            yield from self.reports(Micros(latest + 1))
+
+    def reports(self, at: Micros) -> Iterator[PoolReported]:
+        for worker in self._workers.values():
+            figures = dict(worker.res_in_use)
+            if self._lag and worker.earlier:
+                figures = self._lag.choice(worker.earlier)
+            worker.earlier.clear()
+            yield PoolReported(at, worker.name, {k: saturate(v) for k, v in figures.items()})
+
+    def observe(self, event: Event) -> None:
+        if isinstance(event, Round):
+            for worker in self._workers.values():
+                self._round(worker, event)
+        elif isinstance(event, WorkerEvent):
+            if event.worker not in self._workers:
+                self._workers[event.worker] = _Worker(event.worker)
+            worker = self._workers[event.worker]
+            if self._lag:
+                worker.earlier.append(dict(worker.res_in_use))
+            self._handle(worker, event)
+
+    def _handle(self, worker: _Worker, event: WorkerEvent) -> None:
+        match event:
+            case WorkerStatus():
+                self._status(worker, event)
+            case JobStarted():
+                account = worker.accounts[event.job] = _Account(event.reserved)
+                self._book(worker, event, account, 1, "missed-charge", "double-charge")
+            case JobFinished() if event.job in worker.accounts:
+                account = worker.accounts.pop(event.job)
+                self._book(worker, event, account, -1, "missed-release", "double-release")
+            case JobResized() if event.job in worker.accounts:
+                before = _sum(worker)
+                worker.accounts[event.job].reserved = event.reserved
+                _move_unless_frozen(worker, before)
+            case Rusage():
+                self._tick(worker, event)
+            case Resync():
+                self._resync(worker, event)
+
+    def _status(self, worker: _Worker, event: WorkerStatus) -> None:
+        was_frozen, worker.frozen = worker.frozen, event.status in ("RECONCILING", "UNAVAIL")
+        if worker.frozen and not was_frozen:
+            worker.unguarded = {guard for guard in _GUARDS if self._misbehave(guard, worker.name)}
+        elif was_frozen and not worker.frozen:
+            worker.unguarded = set()
+            if worker.res_in_use == _sum(worker) or not self._errs(
+                "awaiting-rebuild", worker, event
+            ):
+                _set(worker, _sum(worker))
+
+    def _round(self, worker: _Worker, event: Round) -> None:
+        if not worker.frozen:
+            _set(worker, _sum(worker))
+        elif "reset-while-frozen" in worker.unguarded and any(worker.res_in_use.values()):
+            self.mistakes.append(Mistake("reset-while-frozen", worker.name, None, event))
+            _set(worker, Counter())
+
+    def _book(
+        self,
+        worker: _Worker,
+        event: JobStarted | JobFinished,
+        account: _Account,
+        sign: int,
+        missed: Cause,
+        doubled: Cause,
+    ) -> None:
+        if worker.frozen:
+            if "charge-while-frozen" not in worker.unguarded:
+                return
+            self.mistakes.append(Mistake("charge-while-frozen", worker.name, event.job, event))
+        elif self._errs(missed, worker, event, event.job):
+            return
+        elif self._errs(doubled, worker, event, event.job):
+            sign *= 2
+        worker.res_in_use.update({name: sign * amount for name, amount in account.charge().items()})
+
+    def _tick(self, worker: _Worker, event: Rusage) -> None:
+        if worker.frozen and "tick-while-frozen" not in worker.unguarded:
+            return
+        for resource, samples in event.usage.items():
+            for job, sample in samples.items():
+                if (account := worker.accounts.get(job)) is None:
+                    continue
+                if not 0 <= sample <= MAX_AMOUNT:
+                    if not worker.frozen and self._errs("sentinel-charged", worker, event, job):
+                        worker.res_in_use[resource] += sample
+                    continue
+                before = account.charge()[resource]
+                account.usage[resource] = sample
+                growth = account.charge()[resource] - before
+                worker.res_in_use[resource] += growth
+                if growth and worker.frozen:
+                    self.mistakes.append(Mistake("tick-while-frozen", worker.name, job, event))
+
+    def _resync(self, worker: _Worker, event: Resync) -> None:
+        before, old = _sum(worker), worker.accounts
+        over = [job for job, one in old.items() if one.charge() != +Counter(one.reserved)]
+        over = [listed.job for listed in event.jobs if listed.job in over]
+        # The founding incident: a push replaces each account with a fresh one.
+        forget = "tick-while-frozen" in worker.unguarded or (
+            bool(over)
+            and not worker.frozen
+            and self._errs("usage-reset-by-resync", worker, event, None if over[1:] else over[0])
+        )
+        worker.accounts = {} if event.complete else dict(old)
+        for listed in event.jobs:
+            usage = {} if forget or listed.job not in old else old[listed.job].usage
+            worker.accounts[listed.job] = _Account(listed.reserved, usage)
+        _move_unless_frozen(worker, before)
+
+    def _errs(self, cause: Cause, worker: _Worker, event: Event, job: str | None = None) -> bool:
+        if erring := self._misbehave(cause, worker.name):
+            self.mistakes.append(Mistake(cause, worker.name, job, event))
+        return erring
+
+
+def _sum(worker: _Worker) -> Counter[str]:
+    charges: Counter[str] = Counter()
+    for account in worker.accounts.values():
+        charges.update(account.charge())
+    return charges
+
+
+def _set(worker: _Worker, figures: Counter[str]) -> None:
+    worker.res_in_use = Counter({**dict.fromkeys(worker.res_in_use, 0), **figures})
+
+
+def _move_unless_frozen(worker: _Worker, charges_before: Counter[str]) -> None:
+    if not worker.frozen:
+        worker.res_in_use.update(_sum(worker))
+        worker.res_in_use.subtract(charges_before)
