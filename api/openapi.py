@@ -40,7 +40,9 @@ _PAGING: Final = (
 def document() -> dict[str, Any]:
     generic: Any = Page, Lookup
     shapes = [Problem, Catalog, *(shape[t.row] for t in TABLES.values() for shape in generic)]
-    references, components = msgspec.json.schema_components(shapes, ref_template="#/components/schemas/{name}")
+    references, components = msgspec.json.schema_components(
+        shapes, ref_template="#/components/schemas/{name}"
+    )
     problem, catalog, *answers = references
 
     def get(name: str, summary: str, parameters: list[Any], answer: Any, *codes: str) -> Any:

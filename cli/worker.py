@@ -61,6 +61,8 @@ def worker(address: LogAddress, partitions: int | None, verbose: bool, **setting
     root.handlers[0].setFormatter(PrintableFormatter("%(asctime)s %(levelname)s %(message)s"))
     if verbose:
         root.setLevel(logging.INFO)
+    else:
+        logging.getLogger("faust").setLevel(logging.WARNING)
     asyncio.run(_run(address, partitions, settings))
 
 

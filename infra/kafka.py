@@ -35,7 +35,7 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def fetch_jars(pom: Path = _POM) -> Path:
+def fetch_jars(pom: Path) -> Path:
     """The cached folder of the jars that a Maven project names."""
     digest = hashlib.sha256(pom.read_bytes()).hexdigest()[:12]
     jars = platformdirs.user_cache_path("resledger", ensure_exists=True) / f"jars-{digest}"
@@ -52,10 +52,12 @@ def fetch_jars(pom: Path = _POM) -> Path:
     return jars
 
 
-def _check_java() -> None:
+def find_kafka() -> Path:
+    """The folder of the broker's jars, given a Java that can run them."""
     found = shutil.which("java") and re.search(r'version "(\d+)', _run(["java", "-version"]))
     if not found or int(found[1]) < 17:
         raise MissingTool("a local Kafka needs Java 17 or later: install a JRE")
+    return fetch_jars(_POM)
 
 
 def _run(command: list[str], folder: str | None = None) -> str:
@@ -85,12 +87,11 @@ class LocalKafka:
         self.stop()
 
     def start(self) -> None:
-        _check_java()
         try:
             socket.create_server(("127.0.0.1", self.port)).close()
         except OSError:
             raise BrokerError(f"cannot listen on port {self.port}: choose another") from None
-        java = ["java", "-Xmx1g", "-XX:+UseSerialGC", "-cp", f"{fetch_jars()}/*"]
+        java = ["java", "-Xmx1g", "-XX:+UseSerialGC", "-cp", f"{find_kafka()}/*"]
         self._folder.mkdir(parents=True, exist_ok=True)
         properties = self._folder / "server.properties"
         properties.write_text(self._properties(), "ascii")

@@ -36,11 +36,15 @@ class Schema(NamedTuple):
     version: int
     definition: dict[str, Any]
     header: bytes
-    parsed: Any
+    for_writing: Any
+    for_reading: Any
 
 
 class _Choices(list[Any]):
     """An enum's symbols or a union's branches. Given index -1, fastavro would take the last."""
+
+    def __len__(self) -> int:
+        return 0  # Compiled code adds the length to a negative index before we see it.
 
     def __getitem__(self, index: SupportsIndex | slice) -> Any:
         if isinstance(index, int) and index < 0:
@@ -65,8 +69,10 @@ def _load(file_name: str, text: str) -> Schema:
     canonical = to_parsing_canonical_form(definition)
     header = _MAGIC + bytes.fromhex(fingerprint(canonical, "CRC-64-AVRO"))
     # The canonical form has no logical types, so an event's times stay plain integers.
-    parsed = fastavro.parse_schema(json.loads(canonical) if name in EVENT_TYPES else definition)
-    return Schema(name, int(version[1:]), definition, header, _refuse_negative_indexes(parsed))
+    used = canonical if name in EVENT_TYPES else text
+    writing, reading = (fastavro.parse_schema(json.loads(used)) for _ in range(2))
+    _refuse_negative_indexes(reading)
+    return Schema(name, int(version[1:]), definition, header, writing, reading)
 
 
 @cache
@@ -92,7 +98,7 @@ def pack(name: str, fields: Mapping[str, Any]) -> bytes:
     schema = newest(name)
     buffer = BytesIO()
     buffer.write(schema.header)
-    fastavro.schemaless_writer(buffer, schema.parsed, fields)
+    fastavro.schemaless_writer(buffer, schema.for_writing, fields, disable_tuple_notation=True)
     return buffer.getvalue()
 
 
@@ -109,7 +115,7 @@ def unpack(record: bytes | None) -> tuple[str, Any]:
     buffer = BytesIO(record)
     buffer.seek(_HEADER_BYTES)
     try:
-        fields = fastavro.schemaless_reader(buffer, schema.parsed)
+        fields = fastavro.schemaless_reader(buffer, schema.for_reading)
     except (EOFError, IndexError, ValueError, OverflowError) as error:
         raise InvalidEvent(
             f"the {schema.name} record is cut short or damaged ({error!r:.100})", "undecodable"

@@ -25,7 +25,7 @@ from resledger.schemas.times import micros, rfc3339
 
 _DECODER: Final = msgspec.json.Decoder(float_hook=Decimal)
 _TIME_FIELDS: Final = ("at", "start", "end", "started_at")
-_SIZE: Final = re.compile(r"([-+]?\d{1,40}(?:\.\d{1,20})?) ?(?:([KMGTPE])(?:i?B?)|B)?", re.I)
+_SIZE: Final = re.compile(r"([-+]?\d{1,40}(?:\.\d{1,20})?) ?(?:([KMGTPE])i?B?|B)?", re.I | re.A)
 _BEYOND_LONG: Final = 2**64
 
 
@@ -67,7 +67,8 @@ def to_json(event: Event) -> dict[str, Any]:
 
 def parse_amount(value: object) -> int:
     """A whole number, perhaps spelt as a size such as "4G" or "512MiB"."""
-    if isinstance(value, str) and (size := _SIZE.fullmatch(value.strip())):
+    # A bare "m" is Kubernetes' thousandths as often as it is megabytes, so it is refused.
+    if isinstance(value, str) and (size := _SIZE.fullmatch(value.strip())) and size[0][-1] != "m":
         value = Decimal(size[1]) * 1024 ** " KMGTPE".index((size[2] or " ").upper())
     if isinstance(value, int | float | Decimal) and not isinstance(value, bool):
         # Clamped first, because converting 1e999999 would take minutes.

@@ -129,6 +129,8 @@ def _create_app(address: Kafka, partitions: int, settings: Settings, scratch: st
         address.topic("workers"),
         broker=[f"kafka://{server}" for server in address.servers],
         store="memory://",
+        key_serializer="raw",
+        value_serializer="raw",
         datadir=scratch,
         topic_partitions=partitions,
         topic_allow_declare=False,

@@ -91,7 +91,8 @@ def _as_micros(moment: object) -> object:
 
 
 def avro_record(event: Event) -> tuple[str, Any]:
-    return _full_name(TYPE_NAMES[type(event)]), msgspec.to_builtins(event)
+    # To fastavro a tuple names a union's branch, so the event's own must become lists.
+    return _full_name(TYPE_NAMES[type(event)]), msgspec.json.decode(msgspec.json.encode(event))
 
 
 def write_avro(stream: BinaryIO, records: Iterable[tuple[str, Any]]) -> None:

@@ -1,0 +1,76 @@
+import os
+import uuid
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from resledger.infra.kafka import LocalKafka, MissingTool, find_kafka
+
+from support import Workers
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def docker_answers():
+    from docker.errors import DockerException
+    from testcontainers.core.docker_client import DockerClient
+
+    try:
+        return DockerClient().client.ping()
+    except (DockerException, OSError):
+        return False
+
+
+@pytest.fixture(scope="session")
+def broker(request, tmp_path_factory):
+    """HOST:PORT of a real Apache Kafka."""
+    if server := os.environ.get("RESLEDGER_TEST_KAFKA"):
+        yield server
+    elif docker_answers():
+        from testcontainers.kafka import KafkaContainer
+
+        with KafkaContainer().with_kraft() as container:
+            yield container.get_bootstrap_server()
+    else:
+        request.getfixturevalue("can_launch_kafka")
+        with LocalKafka(tmp_path_factory.mktemp("kafka")) as kafka:
+            yield kafka.server
+
+
+@pytest.fixture(scope="session")
+def can_launch_kafka():
+    try:
+        find_kafka()
+    except MissingTool as error:
+        if os.environ.get("RESLEDGER_REQUIRE_KAFKA") == "1":
+            raise
+        pytest.skip(str(error))
+
+
+@pytest.fixture
+def kafka_log(broker):
+    return f"kafka://{broker}/test-{uuid.uuid4().hex[:8]}"
+
+
+@pytest.fixture
+def embedded_log(tmp_path):
+    return str(tmp_path / "ledger.db")
+
+
+@pytest.fixture(params=["embedded_log", "kafka_log"])
+def log(request):
+    """Each kind of log in turn: whatever takes this is part of the contract suite."""
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def workers(tmp_path):
+    with Workers(tmp_path) as started:
+        yield started

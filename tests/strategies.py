@@ -1,0 +1,59 @@
+"""Logs with few names and few times, so that events collide, repeat and overtake each other."""
+
+from hypothesis import strategies as st
+
+from support import event
+
+
+def random_event(random, workers):
+    """Times straddle the hour after which ends and removed workers are forgotten."""
+
+    def time():
+        return random.choice([0, 3600, 3600, 7200]) * (random.random() < 0.3) + random.randint(1, 6)
+
+    def amounts(values=(0, 1, 2, 5, 2**53 - 1)):
+        names = random.sample(["cpu", "mem"], random.randint(0, 2))
+        return {name: random.choice(values) for name in names}
+
+    def job(**more):
+        devices = random.choice([None, None, {}, {"gpu": [random.choice("01")]}])
+        return {"job": random.choice("abc"), "reserved": amounts(), "devices": devices, **more}
+
+    def samples():
+        return {
+            name: random.choice([0, 1, 3, 9, 9, None, 2**53]) for name in random.sample("abc", 2)
+        }
+
+    account = random.choice([None, "x", "y"])
+    statuses = ["OK", "OK", "CLOSED", "RECONCILING", "UNAVAIL", "REMOVED"]
+    kind, fields = random.choice(
+        [
+            ("worker_declared", {"capacity": amounts()}),
+            *[("worker_status", {"status": random.choice(statuses)})] * 2,
+            *[("job_started", job(account=account))] * 3,
+            ("job_resized", job()),
+            ("job_finished", {"job": random.choice("abc")}),
+            *[("rusage", {"usage": {name: samples() for name in amounts()}})] * 3,
+            (
+                "resync",
+                {
+                    "complete": random.random() < 0.5,
+                    "jobs": [
+                        job(started_at=random.choice([None, time()]), account=account)
+                        for _ in range(random.randint(0, 3))
+                    ],
+                },
+            ),
+            *[("pool_reported", {"in_use": amounts((0, 1, 2, 7, -(2**63)))})] * 2,
+            ("round", {"round": random.randint(1, 2)}),
+            ("partition_defined", {"partition": "p", "workers": workers[:2], "accounts": ["x"]}),
+        ]
+    )
+    return event(kind, time(), random.choice(workers), **fields)
+
+
+@st.composite
+def logs(draw):
+    random = draw(st.randoms(use_true_random=True))
+    workers = ["n1", "n2", "n3", "n4"][: draw(st.integers(1, 4))]
+    return [random_event(random, workers) for _ in range(draw(st.integers(1, 80)))]

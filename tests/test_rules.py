@@ -1,0 +1,105 @@
+"""Cases that pin one rule each, with the reason under which an event is counted."""
+
+import pytest
+
+from resledger.projections import COUNTS, JOBS, POOLS, ROUNDS, Ledger
+from resledger.schemas import InvalidEvent, JobStarted
+
+from support import event
+
+START = event("job_started", 10, job="a", reserved={"mem": 5})
+FREEZE = event("worker_status", 10, status="RECONCILING")
+
+
+def tick(at, amount, job="a"):
+    return event("rusage", at, usage={"mem": {job: amount}})
+
+
+def push(at, *jobs, complete=True):
+    return event("resync", at, complete=complete, jobs=list(jobs))
+
+
+def in_use(*events):
+    return Ledger().fold(events).rows(POOLS)[0].in_use
+
+
+@pytest.mark.parametrize(
+    ("reason", "earlier", "late"),
+    [
+        ("stale-declaration", event("worker_declared", 10, capacity={"cpu": 1}),
+            event("worker_declared", 9, capacity={"cpu": 2})),
+        ("stale-status", FREEZE, event("worker_status", 9, status="OK")),
+        ("stale-start", START, event("job_started", 10, job="a", reserved={"mem": 6})),
+        ("stale-start", event("job_finished", 11, job="b"),
+            event("job_started", 11, job="b", reserved={"mem": 6})),
+        ("stale-finish", START, event("job_finished", 9, job="a")),
+        ("stale-resize", START, event("job_resized", 9, job="a", reserved={})),
+        ("stale-resync", push(9), push(8, {"job": "b", "reserved": {"mem": 1}})),
+        ("stale-report", event("pool_reported", 10, in_use={}),
+            event("pool_reported", 10, in_use={"mem": 1})),
+        ("stale-partition", event("partition_removed", 10, partition="p"),
+            event("partition_defined", 9, partition="p", workers=[])),
+        ("stale-reservation", event("reservation_removed", 10, reservation="r"),
+            event("reservation_removed", 9, reservation="r")),
+        ("skipped-tick-frozen", FREEZE, tick(11, 9)),
+        ("ignored-resize-untracked", START, event("job_resized", 11, job="b", reserved={"mem": 1})),
+        ("ignored-sample-untracked", START, tick(11, 9, "b")),
+        ("ignored-sample-before-start", START, tick(9, 9)),
+        ("ignored-sample-not-measured", START, tick(11, 2**53)),
+        ("ignored-sample-not-measured", START, tick(11, None)),
+        ("ignored-round-repeated", event("round", 11, round=1), event("round", 11, round=1)),
+    ],
+)  # fmt: skip
+def test_a_refused_event_changes_nothing_and_is_counted(reason, earlier, late):
+    ledger = Ledger().fold([START] if earlier is START else [START, earlier])
+    before = [ledger.rows(table) for table in (POOLS, JOBS, ROUNDS)]
+    ledger.fold([late])
+    assert [ledger.rows(table) for table in (POOLS, JOBS, ROUNDS)] == before
+    assert [(row.reason, row.count) for row in ledger.rows(COUNTS)] == [(reason, 1)]
+
+
+@pytest.mark.parametrize("status", ["OK", "RECONCILING"])
+def test_no_number_of_resyncs_and_ticks_adds_an_overage_again(status):
+    storm = [push(20, {"job": "a", "reserved": {"mem": 5}}), tick(20, 8)] * 50
+    freeze = event("worker_status", 12, status=status)
+    assert in_use(START, tick(11, 8), freeze, *storm) == {"mem": 8}
+
+
+def test_a_pool_cannot_be_written_from_outside():
+    pool = Ledger().fold([START, FREEZE]).shards[0].pools["n1"]
+    pool.shift("mem", 100)
+    pool.thaw()
+    with pytest.raises(AttributeError):
+        pool.in_use = {}
+    assert pool.in_use == {"mem": 5}
+
+
+def test_an_end_is_remembered_for_exactly_an_hour():
+    end = event("job_finished", 20, job="a")
+    assert in_use(end, push(3620, complete=False), START) == {}
+    assert in_use(end, push(3620.000001, complete=False), START) == {"mem": 5}
+
+
+def test_suspending_drops_the_samples_of_what_is_no_longer_reserved():
+    start = event("job_started", 1, job="a", reserved={"cpu": 2, "mem": 5})
+    used = event("rusage", 2, usage={"cpu": {"a": 3}, "mem": {"a": 8}, "io": {"a": 1}})
+    suspend = event("job_resized", 3, job="a", reserved={"mem": 5})
+    assert in_use(start, used, suspend) == {"mem": 8, "io": 1}
+
+
+def test_a_removed_worker_is_forgotten_by_a_round_over_an_hour_later():
+    removed = event("worker_status", 10, status="REMOVED")
+    late = event("worker_status", 9, status="CLOSED")
+    assert Ledger().fold([removed, event("round", 3610, round=1), late]).rows(POOLS) == []
+    pools = Ledger().fold([removed, event("round", 3611, round=1), late]).rows(POOLS)
+    assert [pool.status for pool in pools] == ["CLOSED"]
+
+
+def test_sums_pass_a_long_exactly():
+    starts = [event("job_started", 1, job=str(n), reserved={"mem": 2**53 - 1}) for n in range(2000)]
+    assert in_use(*starts) == {"mem": 2000 * (2**53 - 1)}
+
+
+def test_folding_in_memory_checks_events_as_a_log_does():
+    with pytest.raises(InvalidEvent, match="reserved"):
+        Ledger().fold([JobStarted(1, "n1", "a", {"cpu": 1.5})])
