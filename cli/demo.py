@@ -12,12 +12,16 @@ from tempfile import TemporaryDirectory
 import click
 
 from resledger.cli import options
+from resledger.cli.audit import print_audit, run_audit
 from resledger.cli.output import amount, print_table
 from resledger.infra.kafka import LocalKafka, free_port
+from resledger.projections.audit import Scope
 from resledger.projections.tables import POOLS
 from resledger.schemas.errors import LedgerError
 from resledger.schemas.events import PoolReported
+from resledger.streams.address import parse_address
 from resledger.streams.producer import Producer
+from resledger.streams.replay import Moment
 from resledger.streams.sources import incident
 
 
@@ -41,6 +45,8 @@ def demo(kafka: bool) -> None:
             log = str(Path(scratch, "demo.db"))
         urls = running.enter_context(_workers(log, 2 if kafka else 1))
         asyncio.run(_play(log, urls))
+        click.echo("\nThe scheduler looks healthy again. The audit replays the log:")
+        print_audit(asyncio.run(run_audit(parse_address(log), Scope(), Moment())))
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from typing import Final
 
 import click
 
-from resledger.cli import broker, demo, publish, queries, worker
+from resledger.cli import audit, broker, demo, explain, publish, queries, upkeep, worker
 from resledger.cli.output import PrintableFormatter, printable
 from resledger.infra.kafka import BrokerError
 from resledger.schemas.errors import BadInput, LedgerError
@@ -27,10 +27,15 @@ def cli() -> None:
 
 
 for _command in (
+    audit.audit,
     broker.kafka,
     demo.demo,
+    explain.explain,
     publish.publish,
     publish.simulate,
+    upkeep.rejected,
+    upkeep.reset,
+    upkeep.verify,
     worker.worker,
     *queries.COMMANDS,
 ):

@@ -10,6 +10,8 @@ from typing import Any, Final
 import humanize
 import msgspec
 
+from resledger.schemas.rows import EventRef, Explanation
+
 _FORMULA_STARTS: Final = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
@@ -30,6 +32,17 @@ def amount(resource: str, value: int, sign: bool = False) -> str:
     if resource != "mem" or value == 0:
         return f"{plus}{value}"
     return plus + humanize.naturalsize(value, binary=True).replace(" Bytes", " B")
+
+
+def amounts(by_resource: Mapping[str, Any], sign: bool = False) -> str:
+    return ", ".join(
+        f"{name} {amount(name, part, sign) if isinstance(part, int) else '+'.join(part)}"
+        for name, part in by_resource.items()
+    )
+
+
+def short_time(moment: datetime) -> str:
+    return moment.strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 def print_json(answer: object) -> None:
@@ -67,16 +80,17 @@ def _table_cell(value: Any) -> str:
         case bool():
             return "yes" if value else "no"
         case datetime():
-            return value.strftime("%Y-%m-%dT%H:%M:%SZ")
+            return short_time(value)
         case Mapping() if value:
-            return ", ".join(
-                f"{name} {amount(name, part) if isinstance(part, int) else '+'.join(part)}"
-                for name, part in value.items()
-            )
+            return amounts(value)
         case tuple() if value:
             return ", ".join(map(_table_cell, value))
         case None | () | {}:
             return "-"
+        case EventRef():
+            return f"{value.type} at {value.log_partition}:{value.offset}"
+        case Explanation():
+            return f"{value.cause} {value.job or ''}".strip()
     return str(value)
 
 

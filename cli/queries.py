@@ -8,7 +8,17 @@ import click
 
 from resledger.cli import options
 from resledger.cli.output import print_rows
-from resledger.projections.tables import COUNTS, FINDINGS, JOBS, POOLS, ROUNDS, R, Table
+from resledger.projections.tables import (
+    COUNTS,
+    DRIFT,
+    FINDINGS,
+    JOBS,
+    POOLS,
+    REPORTS,
+    ROUNDS,
+    R,
+    Table,
+)
 from resledger.schemas.errors import BadInput
 from resledger.streams.address import Address, Service, parse_address
 from resledger.streams.replay import Moment, replay
@@ -34,7 +44,7 @@ async def fetch_rows(
         async with open_source(address, progress) as source:
             ledger = await replay(source, moment, [where["worker"]] if "worker" in where else None)
     if rejected := ledger.rejected:
-        click.echo(f"Left out: {rejected} rejected. `resledger counts` says why.", err=True)
+        click.echo(f"Left out: {rejected} rejected. `resledger rejected` lists them.", err=True)
     return ledger.rows(table, **where)
 
 
@@ -63,6 +73,10 @@ def table_command(table: Table[Any], summary: str, *filters: str) -> click.Comma
 COMMANDS: Final = (
     table_command(POOLS, "Each worker's status and resources in use.", "worker", "status"),
     table_command(JOBS, "The running jobs.", "worker", "job", "account", "user", "partition"),
+    table_command(
+        DRIFT, "Open and recent drift episodes, as workers keep them.", "worker", "cause"
+    ),
+    table_command(REPORTS, "The scheduler's latest figures beside the ledger's.", "worker"),
     table_command(FINDINGS, "What the ledger found wrong on a worker.", "worker", "kind"),
     table_command(ROUNDS, "The latest rounds, and what each rebuild found.", "round"),
     table_command(COUNTS, "How much was stale, skipped, ignored or rejected, by reason."),

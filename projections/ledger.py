@@ -4,11 +4,16 @@ from collections.abc import Iterable
 from typing import Any, Final, Self
 
 from resledger.projections.shard import Shard
-from resledger.projections.tables import COUNTS, R, Table, combine, select
+from resledger.projections.tables import COUNTS, Query, R, Table, combine, select
 from resledger.projections.topology import Topology
 from resledger.schemas.events import Event, TopologyEvent, validated
+from resledger.schemas.rows import CountRow
 
 TOPOLOGY: Final = -1  # The topology topic, numbered as if it were a partition of the log.
+
+
+def count_rejected(counts: Iterable[CountRow]) -> int:
+    return sum(row.count for row in counts if row.reason.startswith("rejected-"))
 
 
 class Ledger:
@@ -21,7 +26,7 @@ class Ledger:
     @property
     def rejected(self) -> int:
         """How many records were not valid events."""
-        return sum(row.count for row in self.rows(COUNTS) if row.reason.startswith("rejected-"))
+        return count_rejected(self.rows(COUNTS))
 
     def part(self, partition: int) -> Any:
         return self.topology if partition == TOPOLOGY else self.shards[partition]
@@ -35,6 +40,8 @@ class Ledger:
         return self
 
     def rows(self, table: Table[R], **where: object) -> list[R]:
-        query = table.query(where)
+        return self.answer(table.query(where))
+
+    def answer(self, query: Query[R]) -> list[R]:
         selected = select(query, self.shards.values())
         return combine(query, [selected], len(self.shards), self.topology)

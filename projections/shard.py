@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Final
 
 from resledger.projections import rules
+from resledger.projections.drift import Drift
 from resledger.projections.facts import Worker, minus
 from resledger.projections.pool import Pool
 from resledger.projections.rebuild import Derived, Rebuild
@@ -25,6 +26,7 @@ class Shard:
         self.offset = 0  # The next one to fold.
         self.pools: dict[str, Pool] = {}
         self.rebuild = Rebuild()
+        self.drift = Drift(partition)
         self.counts: Counter[str] = Counter()
         self.rounds: dict[tuple[datetime, int], RoundRow] = {}
         self.findings: deque[FindingRow] = deque(maxlen=KEPT_FINDINGS)
@@ -38,7 +40,7 @@ class Shard:
         if pool is None:
             pool = self.pools[event.worker] = Pool(Worker(), {}, self.counts)
         self.touched.add(event.worker)
-        return rules.apply(pool.worker, event, pool)
+        return self.drift.apply(offset, event, pool)
 
     def _round(self, offset: int, marker: Round) -> rules.Refusal:
         at = as_datetime(marker.at)
@@ -58,10 +60,12 @@ class Shard:
         for name in self.pools.keys() - self.rebuild.workers.keys():
             if rules.is_forgotten(self.pools[name].worker, marker.at):
                 del self.pools[name]
+                self.drift.forget(name)
             else:
                 wrong.append(name)
         for name in sorted(wrong):
             self._correct(name, offset, marker)
+        self.drift.round(offset, marker, self.pools)
         self.rounds[at, marker.round] = RoundRow(at, marker.round, listed, frozen, len(wrong))
         if len(self.rounds) > KEPT_ROUNDS:
             del self.rounds[next(iter(self.rounds))]

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, islice
-from typing import Any, Final, Generic, TypeVar, get_origin
+from typing import Any, Final, Generic, TypeVar, get_args, get_origin
 
 import msgspec
 
@@ -19,11 +19,25 @@ from resledger.projections.pool import Pool
 from resledger.projections.shard import Shard
 from resledger.projections.topology import Topology
 from resledger.schemas.errors import BadInput
-from resledger.schemas.rows import CountRow, FindingRow, JobRow, PoolRow, RoundRow, Row
+from resledger.schemas.rows import (
+    CountRow,
+    Episode,
+    EventRef,
+    FindingRow,
+    JobRow,
+    PoolRow,
+    ReportRow,
+    RoundRow,
+    Row,
+)
 from resledger.schemas.times import as_datetime
 
 R = TypeVar("R", bound=Row)
 Key = tuple[Any, ...]
+
+
+def _is_scalar(kind: Any) -> bool:
+    return get_origin(kind) not in (dict, tuple) and EventRef not in get_args(kind)
 
 
 @dataclass(frozen=True)
@@ -44,7 +58,7 @@ class Table(Generic[R]):
     def filters(self) -> Mapping[str, Any]:
         """The columns that hold one value, which a query can ask for."""
         columns = self.columns.items()
-        return {name: kind for name, kind in columns if get_origin(kind) not in (dict, tuple)}
+        return {name: kind for name, kind in columns if _is_scalar(kind)}
 
     def key_of(self, row: R) -> Key:
         return tuple(getattr(row, column) for column in self.key)
@@ -166,6 +180,28 @@ def _findings(shard: Shard, query: Query[FindingRow]) -> list[FindingRow]:
     return sorted(shard.findings, key=query.table.key_of)
 
 
+def _episodes(shard: Shard, query: Query[Episode]) -> list[Episode]:
+    drift = shard.drift
+    still_open = (one for name, _ in _workers(shard, query) for one in drift.open_episodes(name))
+    return sorted(chain(drift.ended, still_open), key=query.table.key_of)
+
+
+def _reports(shard: Shard, query: Query[ReportRow]) -> Iterator[ReportRow]:
+    for name, _ in _workers(shard, query):
+        watch = shard.drift.watches.get(name)
+        for gauge in sorted(watch.gauges if watch else (), key=lambda g: (g.resource, g.basis)):
+            yield ReportRow(
+                name,
+                gauge.resource,
+                gauge.basis,
+                as_datetime(gauge.reported_at),
+                gauge.reported,
+                gauge.reported - gauge.last.differences[gauge.resource],
+                gauge.reports,
+                gauge.unconfirmed + bool(gauge.run and not gauge.run.is_episode),
+            )
+
+
 def _add_rounds(shares: list[RoundRow], partitions: int, topology: Topology) -> Iterator[RoundRow]:
     by_marker = defaultdict(list)
     for share in shares:
@@ -194,11 +230,13 @@ def _add_counts(shares: list[CountRow], partitions: int, topology: Topology) -> 
 
 POOLS: Final = Table("pools", PoolRow, ("worker",), _pools)
 JOBS: Final = Table("jobs", JobRow, ("worker", "job"), _jobs)
+DRIFT: Final = Table("drift", Episode, ("worker", "resource", "basis", "first_seen"), _episodes)
+REPORTS: Final = Table("reports", ReportRow, ("worker", "resource", "basis"), _reports)
 FINDINGS: Final = Table("findings", FindingRow, ("worker", "kind", "offset"), _findings)
 ROUNDS: Final = Table(
     "rounds", RoundRow, ("at", "round"), lambda shard, _: shard.rounds.values(), _add_rounds
 )
 COUNTS: Final = Table("counts", CountRow, ("reason",), _counts, _add_counts)
 
-_ALL: Final[tuple[Table[Any], ...]] = (POOLS, JOBS, FINDINGS, ROUNDS, COUNTS)
+_ALL: Final[tuple[Table[Any], ...]] = (POOLS, JOBS, DRIFT, REPORTS, FINDINGS, ROUNDS, COUNTS)
 TABLES: Final[Mapping[str, Table[Any]]] = {table.name: table for table in _ALL}

@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from resledger.schemas.events import Status
+from resledger.schemas.events import Basis, Status
 
 Cause = Literal[
     "tick-while-frozen",
@@ -64,6 +64,54 @@ class FindingRow(Row, frozen=True):
     at: datetime
     jobs: tuple[str, ...]
     detail: str
+
+
+class EventRef(Struct, frozen=True, gc=False):
+    """An event, and its position in the log."""
+
+    type: str
+    at: datetime
+    log_partition: int
+    offset: int
+
+
+class Explanation(Struct, frozen=True, gc=False):
+    """A mistake that accounts for a difference, and the first event at which it was made."""
+
+    cause: Cause
+    job: str | None
+    event: EventRef | None
+
+
+class Episode(Row, frozen=True):
+    """Drift. `cause`, `job` and `event` are what all of the `candidates` explanations share."""
+
+    worker: str
+    resource: str
+    basis: Basis
+    first_seen: datetime
+    last_seen: datetime
+    resolved_at: datetime | None
+    peak: int
+    reports: int
+    cause: Cause
+    job: str | None
+    event: EventRef | None
+    candidates: int
+    explanations: tuple[Explanation, ...]
+
+
+class ReportRow(Row, frozen=True):
+    """The scheduler's latest figure beside the ledger's at that moment, and counts for all time."""
+
+    worker: str
+    resource: str
+    basis: Basis
+    at: datetime
+    reported: int
+    ledger: int
+    reports: int
+    unconfirmed: int
 
 
 class RoundRow(Row, frozen=True):

@@ -10,6 +10,7 @@ import hashlib
 import logging
 import zlib
 from collections.abc import Iterator, Mapping
+from datetime import datetime
 from io import BytesIO
 from typing import Any, Final, NamedTuple
 
@@ -17,13 +18,15 @@ import fastavro
 import msgspec
 from msgspec.structs import asdict
 
+from resledger.projections.clues import Trail
+from resledger.projections.drift import Watch
 from resledger.projections.facts import Worker
 from resledger.projections.pool import Pool
 from resledger.projections.rebuild import Derived
 from resledger.projections.shard import Shard
 from resledger.schemas import avro
 from resledger.schemas.errors import InvalidEvent
-from resledger.schemas.rows import FindingRow, RoundRow
+from resledger.schemas.rows import Episode, FindingRow, RoundRow
 from resledger.streams.log import Record
 
 logger = logging.getLogger(__name__)
@@ -107,6 +110,7 @@ def _state(shard: Shard) -> Iterator[tuple[str, dict[str, Any]]]:
         "counts": shard.counts,
         "rounds": [asdict(row) for row in shard.rounds.values()],
         "findings": [asdict(row) for row in shard.findings],
+        "episodes": msgspec.to_builtins(list(shard.drift.ended), builtin_types=[datetime]),
         "unpublished": sorted(shard.touched),
     }
     yield "resledger.CheckpointShard", header
@@ -115,6 +119,7 @@ def _state(shard: Shard) -> Iterator[tuple[str, dict[str, Any]]]:
             "name": name,
             "worker": msgspec.to_builtins(derived.worker),
             "frozen_pool": derived.in_use if derived.worker.frozen else {},
+            "watch": msgspec.to_builtins(shard.drift.watches.get(name) or Watch(Trail())),
         }
         yield "resledger.CheckpointWorker", fields
 
@@ -126,10 +131,12 @@ def _restore(partition: int, records: Iterator[Any]) -> Shard:
     rounds = msgspec.convert(header["rounds"], list[RoundRow])
     shard.rounds.update({(row.at, row.round): row for row in rounds})
     shard.findings.extend(msgspec.convert(header["findings"], list[FindingRow]))
+    shard.drift.ended.extend(msgspec.convert(header["episodes"], list[Episode]))
     shard.touched.update(header["unpublished"])
     for record in records:
         rebuilt, live = (msgspec.convert(record["worker"], Worker) for _ in range(2))
         in_use = record["frozen_pool"] if live.frozen else live.sum_charges()
         shard.rebuild.add(record["name"], Derived(rebuilt, in_use))
         shard.pools[record["name"]] = Pool(live, in_use, shard.counts)
+        shard.drift.watches[record["name"]] = msgspec.convert(record["watch"], Watch)
     return shard

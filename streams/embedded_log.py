@@ -1,12 +1,13 @@
 """The embedded log: the records that Kafka would hold, in one SQLite file with one partition."""
 
 import asyncio
+import fcntl
 import os
 import sqlite3
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Final, NamedTuple, TypeVar
@@ -83,6 +84,11 @@ class EmbeddedLog:
     async def read_output(self, output: Output) -> dict[bytes, bytes]:
         query = "SELECT key, value FROM outputs WHERE output = ?"
         return await self._call(lambda: dict(self._db.execute(query, [output])))
+
+    async def discard(self, outputs: Sequence[Output]) -> None:
+        with worker_lock(self._path, fcntl.LOCK_EX):
+            query, rows = "DELETE FROM outputs WHERE output = ?", [[output] for output in outputs]
+            await self._call(lambda: self._db.executemany(query, rows))
 
     async def _call(self, work: Callable[[], T]) -> T:
         try:
@@ -164,6 +170,17 @@ class EmbeddedLog:
                     )
                 else:
                     self._db.execute("REPLACE INTO outputs VALUES (?, ?, ?)", [output, key, value])
+
+
+@contextmanager
+def worker_lock(path: Path, mode: int = fcntl.LOCK_SH) -> Iterator[None]:
+    """Workers share this lock, and discarding their outputs needs it alone."""
+    with Path(f"{path.resolve()}-lock").open("a") as lock:
+        try:
+            fcntl.flock(lock, mode | fcntl.LOCK_NB * (mode == fcntl.LOCK_EX))
+        except BlockingIOError:
+            raise LedgerError(f"{path} has running workers: stop them first") from None
+        yield
 
 
 def _create(path: Path) -> None:

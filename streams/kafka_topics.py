@@ -1,7 +1,7 @@
 """A namespace's topics: creating them safely, and refusing any that would lose events."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, Final
 
@@ -12,6 +12,8 @@ from aiokafka.errors import TopicAlreadyExistsError, for_code
 from resledger.schemas.errors import BadInput, LedgerError
 from resledger.streams.address import Kafka
 from resledger.streams.kafka_client import client_options
+
+Topics = Mapping[str, list[dict[str, Any]]]  # Each one's partitions, by its short name.
 
 DEFAULT_PARTITIONS: Final = 12
 MAX_OUTPUT_BYTES: Final = 16 << 20  # A rejection holds the whole record, and more.
@@ -32,6 +34,7 @@ _REQUIRED: Final[Mapping[str, Mapping[str, str]]] = {
     "control": {},
     "checkpoints": _KEEP_LATEST,
     "pools": _KEEP_LATEST,
+    "drift": _KEEP_LATEST,
     "rejected": _KEEP_LATEST,
 }
 # A worker reads every checkpoint that compaction has not yet removed, so make that prompt.
@@ -82,15 +85,27 @@ async def prepare(address: Kafka, partitions: int | None) -> int:
     return _check_counts(address, topics)
 
 
-async def _describe(admin: Any, address: Kafka) -> dict[str, list[dict[str, Any]]]:
+async def recreate(address: Kafka, names: Sequence[str]) -> None:
+    """Delete these topics and create them empty, unless the namespace has a running worker."""
+    async with admin_client(address) as admin:
+        (response,) = await admin.describe_consumer_groups([address.topic("workers")])
+        if members := response.groups[0][5]:
+            raise LedgerError(f"{address} has running workers ({len(members)}): stop them first")
+        deleted = await admin.delete_topics([address.topic(name) for name in names])
+        for topic, code in deleted.topic_error_codes:
+            if code:
+                raise LedgerError(f"cannot delete {topic}: {for_code(code).__name__}")
+        await _await_topics(admin, address, lambda topics: not topics.keys() & names)
+    await prepare(address, None)
+
+
+async def _describe(admin: Any, address: Kafka) -> Topics:
     # Asking for a topic by name would make a broker create it, with settings that lose events.
     found = {topic["topic"]: topic["partitions"] for topic in await admin.describe_topics()}
     return {name: found[address.topic(name)] for name in _REQUIRED if address.topic(name) in found}
 
 
-async def _create(
-    admin: Any, address: Kafka, names: list[str], partitions: int
-) -> dict[str, list[dict[str, Any]]]:
+async def _create(admin: Any, address: Kafka, names: list[str], partitions: int) -> Topics:
     replicas = min(3, len((await admin.describe_cluster())["brokers"]))
     in_sync = {"min.insync.replicas": str(max(1, replicas - 1))}
     response = await admin.create_topics(
@@ -107,17 +122,20 @@ async def _create(
     for topic, code, message in response.topic_errors:
         if code not in (0, TopicAlreadyExistsError.errno):
             raise LedgerError(f"cannot create {topic}: {message or for_code(code).__name__}")
+    return await _await_topics(admin, address, lambda topics: topics.keys() >= set(names))
+
+
+async def _await_topics(admin: Any, address: Kafka, ready: Callable[[Topics], bool]) -> Topics:
     for _ in range(300):
-        topics = await _describe(admin, address)
-        if all(name in topics for name in names):
+        if ready(topics := await _describe(admin, address)):
             return topics
         await asyncio.sleep(0.1)
-    raise LedgerError(f"the broker accepted the topics of {address} but does not list them")
+    raise LedgerError(
+        f"the broker accepted a change to the topics of {address} but does not show it"
+    )
 
 
-async def _check_settings(
-    admin: Any, address: Kafka, topics: Mapping[str, list[dict[str, Any]]]
-) -> None:
+async def _check_settings(admin: Any, address: Kafka, topics: Topics) -> None:
     names = {address.topic(name): name for name in topics}
     wanted = [ConfigResource(ConfigResourceType.TOPIC, topic) for topic in names]
     faults = []
@@ -142,7 +160,7 @@ async def _check_settings(
         )
 
 
-def _check_counts(address: Kafka, topics: Mapping[str, list[dict[str, Any]]]) -> int:
+def _check_counts(address: Kafka, topics: Topics) -> int:
     count = len(topics["events"])
     for name, layout in topics.items():
         expected = 1 if name == "topology" else count

@@ -8,7 +8,7 @@ from resledger.streams.address import Embedded, LogAddress
 from resledger.streams.position import Position
 
 # The topics that workers write. Each keeps the latest value of a key.
-Output = Literal["pools", "rejected", "checkpoints"]
+Output = Literal["pools", "drift", "rejected", "checkpoints"]
 
 
 class Record(Protocol):
@@ -55,6 +55,9 @@ class Log(Protocol):
 
     async def read_output(self, output: Output) -> dict[bytes, bytes]:
         """The latest value of each key in an output."""
+
+    async def discard(self, outputs: Sequence[Output]) -> None:
+        """Empty these outputs, unless a worker is running."""
 
 
 def open_log(

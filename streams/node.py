@@ -13,20 +13,16 @@ from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Final, Protocol
 
-from msgspec.structs import asdict
-
 from resledger.projections.ledger import TOPOLOGY
 from resledger.projections.shard import Shard
-from resledger.projections.tables import pool_row
 from resledger.projections.topology import Topology
-from resledger.schemas import avro
 from resledger.schemas.errors import LedgerError, Unavailable
-from resledger.schemas.events import saturate
 from resledger.streams import checkpoints
 from resledger.streams.checkpoints import Checkpoint, Mark
-from resledger.streams.log import Batch, Log, Message
+from resledger.streams.log import Batch, Log
+from resledger.streams.outputs import episode_message, pool_message, rejection_message
 from resledger.streams.position import Position
-from resledger.streams.records import decode_batch, rejection_message
+from resledger.streams.records import decode_batch
 from resledger.streams.replay import fold_batch
 
 logger = logging.getLogger(__name__)
@@ -90,6 +86,7 @@ class Node:
                 stored = await shelf.take(partition)
                 if partition not in self._held:
                     self._held[partition] = await self._restore(partition, stored, ends[partition])
+                    self.shard(partition).drift.unpublished = []
                 self._held[partition].shelved.update(stored)
         self._restored_at = Position({p: ends[p] for p in (*partitions, TOPOLOGY)})
         logger.info("Serving partitions %s once they have caught up.", sorted(partitions))
@@ -116,6 +113,7 @@ class Node:
                 held = self._held[batch.partition]
                 fold_batch(held.shard, decoded)
                 held.last = Mark.of(batch.records[-1]) if batch.records else held.last
+                await self._publish_ended(held.shard)
         self._announce()
         await asyncio.sleep(0)  # Lets queries in while there is a backlog.
 
@@ -190,11 +188,25 @@ class Node:
         async with self._busy:
             # While a shard is being restored, its rows are older than those already published.
             shards = [held.shard for p, held in self._held.items() if not self._obstacle({p: 0})]
-            messages = [_pool_message(shard, name) for shard in shards for name in shard.touched]
+            messages = [pool_message(shard, name) for shard in shards for name in shard.touched]
             if messages:
                 await self.log.emit("pools", messages)
+            episodes = [
+                episode_message(shard.partition, episode)
+                for shard in shards
+                for name in shard.touched
+                for episode in shard.drift.open_episodes(name)
+            ]
+            if episodes:
+                await self.log.emit("drift", episodes)
             for shard in shards:
                 shard.touched.clear()
+
+    async def _publish_ended(self, shard: Shard) -> None:
+        """An episode that has ended is final, so even a restore may publish it."""
+        if ended := shard.drift.unpublished:
+            await self.log.emit("drift", [episode_message(shard.partition, one) for one in ended])
+            ended.clear()
 
     async def _save(self) -> None:
         for partition, held in list(self._held.items()):
@@ -202,6 +214,7 @@ class Node:
                 offset = held.shard.offset
                 if held.last is None or offset == held.saved_at or not self.owns(partition):
                     continue
+                await self._publish_ended(held.shard)  # A rebalance may have cut that short.
                 # In a thread, so that queries are answered meanwhile. The lock holds off the fold.
                 checkpoint = Checkpoint(held.shard, self.log.partitions, held.last)
                 records = await asyncio.to_thread(checkpoints.save, checkpoint)
@@ -215,13 +228,3 @@ class Node:
             await self._shelf.put(partition, {**dict.fromkeys(outdated), **records})
             held.shelved -= outdated
             held.saved_at = offset
-
-
-def _pool_message(shard: Shard, name: str) -> Message:
-    pool = shard.pools.get(name)
-    if pool is None or not pool.worker.listed:
-        return shard.partition, name.encode(), None
-    fields = asdict(pool_row(name, pool))
-    for figure in "in_use", "reserved":
-        fields[figure] = {resource: saturate(amount) for resource, amount in fields[figure].items()}
-    return shard.partition, name.encode(), avro.pack("pool", {**fields, "offset": shard.offset})

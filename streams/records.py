@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from resledger.projections.ledger import TOPOLOGY
 from resledger.schemas import avro
@@ -138,12 +138,3 @@ def _rejection(record: Record, partition: int, error: InvalidEvent) -> Rejected:
         record.key,
         record.value,
     )
-
-
-def rejection_message(rejected: Rejected) -> Message:
-    """Keyed by place, so that rejecting it again after a restart changes nothing."""
-    stream = rejected.log_partition
-    if stream is None:  # Lines of input are numbered from 1 in every run.
-        stream = int(rejected.received_at.timestamp() * 1e6)
-    key = f"{rejected.source}/{stream}/{rejected.offset}".encode()
-    return rejected.log_partition or 0, key, avro.pack("rejected", asdict(rejected))

@@ -29,9 +29,12 @@ def fold_batch(part: Shard | Topology, batch: Decoded) -> None:
 
 
 async def replay(
-    source: Source, moment: Moment | None = None, workers: Collection[str] | None = None
+    source: Source,
+    moment: Moment | None = None,
+    workers: Collection[str] | None = None,
+    into: Ledger | None = None,
 ) -> Ledger:
-    ledger = Ledger(source.partitions)
+    ledger = into or Ledger(source.partitions)
     async with aclosing(read_until(source, moment or Moment(), workers)) as batches:
         async for batch in batches:
             fold_batch(ledger.part(batch.partition), batch)

@@ -13,8 +13,9 @@ from resledger.schemas.rows import Rejected
 from resledger.streams import files
 from resledger.streams.address import EventsFile, SourceAddress
 from resledger.streams.log import Log, open_log
+from resledger.streams.outputs import rejection_message
 from resledger.streams.position import Position
-from resledger.streams.records import rejection_message, to_messages
+from resledger.streams.records import to_messages
 
 
 class Sink(Protocol):

@@ -5,6 +5,7 @@ import socket
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass
+from typing import cast
 
 from aiohttp import web
 from yarl import URL
@@ -12,6 +13,8 @@ from yarl import URL
 from resledger.schemas.errors import LedgerError
 from resledger.schemas.events import Round
 from resledger.schemas.times import SECOND, Micros, now
+from resledger.streams.address import Embedded
+from resledger.streams.embedded_log import worker_lock
 from resledger.streams.log import Batch, Log
 from resledger.streams.node import Node
 from resledger.streams.records import to_messages
@@ -104,8 +107,9 @@ async def run_alone(
     await runner.setup()
 
     async def serve() -> None:
-        await node.adopt([0], _LogShelf(log))
-        await work(node, node.fold, settings)
+        with worker_lock(cast(Embedded, log.address).path):
+            await node.adopt([0], _LogShelf(log))
+            await work(node, node.fold, settings)
 
     try:
         await web.TCPSite(runner, settings.host, settings.port).start()

@@ -156,3 +156,51 @@ class Model:
             for name, worker in sorted(self.workers.items())
             for id_, job in sorted(worker.jobs.items())
         ]
+
+
+def episodes(events):
+    """The contract's episodes and the count of other runs, from every figure there ever was."""
+    model, series, accepted = Model(), {}, {}
+    found, unconfirmed = [], 0
+
+    def close(key, state, resolved_at):
+        nonlocal unconfirmed
+        run = state["run"]
+        if len(run) > 1 and any(outside for _, _, outside in run):
+            peak = max((difference for _, difference, _ in run), key=abs)
+            found.append((*key, run[0][0], run[-1][0], resolved_at, peak))
+        elif run:
+            unconfirmed += 1
+        state["run"] = []
+
+    def figure(name, resource, basis):
+        worker = model.workers[name]
+        reserved = (job["reserved"] for job in worker.jobs.values())
+        return (worker.in_use() if basis == "charged" else add_up(reserved)).get(resource, 0)
+
+    for e in events:
+        model.apply(e)
+        name = e.get("worker")
+        for forgotten in series.keys() - model.workers.keys() if name is None else ():
+            for key, state in series.pop(forgotten).items():
+                close(key, state, None)
+            accepted = {key: at for key, at in accepted.items() if key[0] != forgotten}
+        for key, state in series.get(name, {}).items():
+            state["figures"].append(figure(*key))
+        if e["type"] != "pool_reported" or e["at"] <= accepted.get((name, e["basis"]), BEFORE_ALL):
+            continue
+        accepted[name, e["basis"]] = e["at"]
+        for resource, reported in e["in_use"].items():
+            key = name, resource, e["basis"]
+            state = series.setdefault(name, {}).setdefault(key, {"figures": [], "run": []})
+            covered, difference = state["figures"], reported - figure(*key)
+            if state["run"] and state["run"][0][1] * difference <= 0:
+                close(key, state, e["at"])
+            if difference:
+                outside = bool(covered) and not min(covered) <= reported <= max(covered)
+                state["run"].append((e["at"], difference, outside))
+            state["figures"] = [figure(*key)]
+    for of_worker in series.values():
+        for key, state in of_worker.items():
+            close(key, state, None)
+    return sorted(found, key=lambda episode: episode[:4]), unconfirmed

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from support import event
 
 
-def random_event(random, workers):
+def random_event(random, workers, reports, number):
     """Times straddle the hour after which ends and removed workers are forgotten."""
 
     def time():
@@ -24,6 +24,12 @@ def random_event(random, workers):
             name: random.choice([0, 1, 3, 9, 9, None, 2**53]) for name in random.sample("abc", 2)
         }
 
+    if random.random() < reports / 20:  # Ever later, or most would be stale.
+        told = amounts((0, 0, 1, 2, 7, 2**63, -(2**63)))
+        basis = random.choice(["charged", "charged", "reserved"])
+        return event(
+            "pool_reported", number // 2 / 10, random.choice(workers), in_use=told, basis=basis
+        )
     account = random.choice([None, "x", "y"])
     statuses = ["OK", "OK", "CLOSED", "RECONCILING", "UNAVAIL", "REMOVED"]
     kind, fields = random.choice(
@@ -44,7 +50,6 @@ def random_event(random, workers):
                     ],
                 },
             ),
-            *[("pool_reported", {"in_use": amounts((0, 1, 2, 7, -(2**63)))})] * 2,
             ("round", {"round": random.randint(1, 2)}),
             ("partition_defined", {"partition": "p", "workers": workers[:2], "accounts": ["x"]}),
         ]
@@ -53,7 +58,7 @@ def random_event(random, workers):
 
 
 @st.composite
-def logs(draw):
+def logs(draw, reports=4):
     random = draw(st.randoms(use_true_random=True))
     workers = ["n1", "n2", "n3", "n4"][: draw(st.integers(1, 4))]
-    return [random_event(random, workers) for _ in range(draw(st.integers(1, 80)))]
+    return [random_event(random, workers, reports, n) for n in range(draw(st.integers(1, 80)))]

@@ -9,6 +9,8 @@ from pathlib import Path
 
 from resledger.infra.kafka import free_port
 from resledger.schemas import from_json
+from resledger.streams.address import parse_log
+from resledger.streams.log import open_log
 
 RESLEDGER = [sys.executable, "-m", "resledger.cli"]
 ROOT = Path(__file__).parent.parent
@@ -48,7 +50,19 @@ def expected(scenario):
 def shown(rows, wanted):
     """The rows, cut down to the keys that the expected rows show."""
     assert len(rows) == len(wanted), rows
-    return [{key: row[key] for key in want} for row, want in zip(rows, wanted, strict=True)]
+    return [
+        {key: _cut(key, row[key], value) for key, value in want.items()}
+        for row, want in zip(rows, wanted, strict=True)
+    ]
+
+
+def _cut(key, value, wanted):
+    return shown([value], [wanted])[0] if key == "event" else value
+
+
+async def output(log, name):
+    async with open_log(parse_log(log)) as opened:
+        return await opened.read_output(name)
 
 
 async def eventually(check, seconds=60):

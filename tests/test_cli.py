@@ -19,6 +19,8 @@ def test_the_demo_shows_the_scheduler_drifting_while_the_ledger_holds(request, a
     lines = [" ".join(line.split()) for line in run("demo", *arguments).stdout.splitlines()]
     assert "n2 RECONCILING 1 3.0 GiB 5.0 GiB +2.0 GiB" in lines
     assert "n2 RECONCILING 1 3.0 GiB 7.0 GiB +4.0 GiB" in lines
+    assert "tick-while-frozen The scheduler applied a sample of job 4242" in lines[-3]
+    assert "(rusage at 2026-09-15T09:00:12Z)" in lines[-3]
 
 
 @pytest.mark.usefixtures("can_launch_kafka")

@@ -96,9 +96,19 @@ VALUES = st.recursive(
 )
 VALID = {
     **CLEAN,
-    "capacity": {}, "status": "OK", "usage": {}, "complete": True, "jobs": [], "in_use": {},
-    "round": 1, "partition": "p", "reservation": "r", "workers": [], "accounts": [],
-    "start": 1, "end": 2,
+    "capacity": {},
+    "status": "OK",
+    "usage": {},
+    "complete": True,
+    "jobs": [],
+    "in_use": {},
+    "round": 1,
+    "partition": "p",
+    "reservation": "r",
+    "workers": [],
+    "accounts": [],
+    "start": 1,
+    "end": 2,
 }
 
 

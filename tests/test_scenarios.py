@@ -25,6 +25,18 @@ def test_pools(scenario, kind, embedded_log):
         assert shown(ask("pools", source, "--at", at), pools) == pools
 
 
+@each_scenario
+@pytest.mark.parametrize("kind", ["file", "kafka"])
+def test_episodes(request, scenario, kind):
+    source, wanted = scenario, expected(scenario)
+    if kind == "kafka":
+        run("publish", "--from", scenario, "--to", source := request.getfixturevalue("kafka_log"))
+        for at, pools in wanted["pools_at"].items():
+            assert shown(ask("pools", source, "--at", at), pools) == pools
+    episodes = ask("audit", source, status=3 if wanted["episodes"] else 0)["episodes"]
+    assert shown(episodes, wanted["episodes"]) == wanted["episodes"]
+
+
 def renamed(scenario, fields):
     """Gives each scenario workers of its own, so that they can share one log."""
     if "worker" in fields:

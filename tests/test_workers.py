@@ -17,15 +17,10 @@ from resledger.streams.log import open_log
 from resledger.streams.records import partition_of
 from resledger.streams.sources.simulator import Workload, simulate
 
-from support import ask, event, eventually, run
+from support import ask, event, eventually, output, run
 
 EVENTS = list(simulate(Workload(workers=40, steps=90), seed=2))
 THIRDS = [EVENTS[len(EVENTS) * n // 3 : len(EVENTS) * (n + 1) // 3] for n in range(3)]
-
-
-async def output(log, name):
-    async with open_log(parse_log(log)) as opened:
-        return await opened.read_output(name)
 
 
 async def assert_serves_a_replay(url, log, position):

@@ -181,11 +181,12 @@ class DeltaScheduler:
         over = [job for job, one in old.items() if one.charge() != +Counter(one.reserved)]
         over = [listed.job for listed in event.jobs if listed.job in over]
         # The founding incident: a push replaces each account with a fresh one.
-        forget = "tick-while-frozen" in worker.unguarded or (
-            bool(over)
-            and not worker.frozen
-            and self._errs("usage-reset-by-resync", worker, event, None if over[1:] else over[0])
-        )
+        forget = "tick-while-frozen" in worker.unguarded
+        if over and (forget or not worker.frozen):
+            forget = forget or self._misbehave("usage-reset-by-resync", worker.name)
+            if forget:
+                only = None if over[1:] else over[0]
+                self.mistakes.append(Mistake("usage-reset-by-resync", worker.name, only, event))
         worker.accounts = {} if event.complete else dict(old)
         for listed in event.jobs:
             usage = {} if forget or listed.job not in old else old[listed.job].usage

@@ -1,0 +1,69 @@
+"""Checking a running service against a replay from offset 0, while events keep arriving."""
+
+from collections.abc import Mapping
+from contextlib import aclosing
+from typing import Any, NamedTuple
+
+from resledger.api.client import Client
+from resledger.api.shapes import MAX_LIMIT
+from resledger.projections.ledger import Ledger
+from resledger.projections.tables import TABLES, Key, Table
+from resledger.schemas.errors import BadInput
+from resledger.schemas.rows import Row
+from resledger.streams.position import Position
+from resledger.streams.records import decode_batch
+from resledger.streams.replay import fold_batch, replay
+from resledger.streams.source import LogSource
+
+
+class Difference(NamedTuple):
+    table: Table[Any]
+    key: Key
+    served: Row | None
+    replayed: Row | None
+
+
+class Verdict(NamedTuple):
+    rows: int
+    position: Position
+    difference: Difference | None
+
+
+async def verify(source: LogSource, client: Client) -> Verdict:
+    """Each page states its position, so the replay is brought to exactly there to compare it."""
+    ledger = await replay(source)
+    position, compared = Position(source.ends), 0
+    for table in TABLES.values():
+        cursor, after = None, None
+        while True:
+            page = await client.page(table, limit=MAX_LIMIT, cursor=cursor, min_position=position)
+            position = await _advance(source, ledger, position, Position.parse(page.position))
+            served = {table.key_of(row): row for row in page.rows}
+            limit = MAX_LIMIT if page.next else MAX_LIMIT + 1  # One more shows a missing end.
+            replayed = {
+                table.key_of(row): row for row in ledger.answer(table.query({}, after, limit))
+            }
+            for key in sorted(served | replayed):
+                if served.get(key) != replayed.get(key):
+                    difference = Difference(table, key, served.get(key), replayed.get(key))
+                    return Verdict(compared, position, difference)
+                compared += 1
+            if page.next is None:
+                break
+            cursor, after = page.next, table.key_of(page.rows[-1])
+    return Verdict(compared, position, None)
+
+
+async def _advance(
+    source: LogSource, ledger: Ledger, start: Mapping[int, int], end: Position
+) -> Position:
+    log = source.log
+    ends = source.ends if end == start else await log.ends()
+    if end.keys() != start.keys() or (end != start and any(end[p] > ends[p] for p in end)):
+        raise BadInput(
+            f"the service is at {end}, which is not in {log.address}: it has another log"
+        )
+    async with aclosing(log.read(start, end)) as batches:
+        async for batch in batches:
+            fold_batch(ledger.part(batch.partition), decode_batch(batch, log.partitions))
+    return end

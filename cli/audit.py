@@ -1,0 +1,149 @@
+"""The audit command."""
+
+import asyncio
+from collections.abc import Mapping
+from typing import Any, Final
+
+import click
+import humanize
+
+from resledger.cli import options
+from resledger.cli.output import amount, print_json, print_rows, print_table, short_time
+from resledger.cli.queries import fetch_rows, query_source
+from resledger.projections.audit import Audit, Scope, conclude, tally_tables
+from resledger.projections.ledger import count_rejected
+from resledger.projections.tables import COUNTS, DRIFT, REPORTS
+from resledger.schemas.rows import Cause, Episode
+from resledger.schemas.times import END_OF_TIME
+from resledger.streams.address import Address, Service
+from resledger.streams.audit import audit as audit_source
+from resledger.streams.replay import Moment
+from resledger.streams.source import open_source
+
+DRIFT_FOUND: Final = 3
+
+_MISTAKES: Final[Mapping[Cause, str]] = {
+    "tick-while-frozen": "applied a sample of {job} to the frozen pool",
+    "charge-while-frozen": "charged or released {job} on the frozen pool",
+    "reset-while-frozen": "reset the frozen pool at a round",
+    "sentinel-charged": 'charged a "not measured" sample of {job}',
+    "usage-reset-by-resync": "forgot the usage of {job} at a resync",
+    "missed-charge": "did not charge {job} when it started",
+    "double-charge": "charged {job} twice when it started",
+    "missed-release": "did not release {job} when it finished",
+    "double-release": "released {job} twice when it finished",
+    "awaiting-rebuild": "kept its frozen pool until the next round, which is harmless",
+}
+
+
+@click.command()
+@query_source
+@click.option("--worker", help="Only this worker.")
+@click.option("--resource", help="Only this resource.")
+@click.option("--since", type=options.TIME, help="Only what had not ended by this time.")
+@click.option("--until", type=options.TIME, help="Only what had begun by this time.")
+@options.moment_options
+@options.format_option
+def audit(
+    address: Address,
+    worker: str | None,
+    resource: str | None,
+    since: int | None,
+    until: int | None,
+    at: int | None,
+    at_round: int | None,
+    form: str,
+) -> int:
+    """Find where a scheduler's figures drifted from the ledger's, since when, and why.
+
+    The exit status is 3 if there is drift.
+
+    \b
+    Examples:
+      resledger audit --from ledger.db
+      resledger audit --from kafka://127.0.0.1:9092/prod --resource mem --since 2026-09-15T00:00:00Z
+    """
+    scope = Scope(worker, resource, since or 0, END_OF_TIME if until is None else until)
+    if scope.since > scope.until:
+        raise click.UsageError("--since is after --until")
+    result = asyncio.run(run_audit(address, scope, options.moment_of(at, at_round)))
+    if form == "table":
+        print_audit(result)
+    else:
+        print_json(result) if form == "json" else print_rows(result.episodes, DRIFT.columns, form)
+        if form == "csv" or not result.reports_compared or result.rejected_records:
+            click.echo(summary(result), err=True)
+    if isinstance(address, Service):
+        click.echo("A service keeps recent episodes only. For all, audit its log.", err=True)
+    return DRIFT_FOUND if result.found_drift else 0
+
+
+async def run_audit(address: Address, scope: Scope, moment: Moment) -> Audit:
+    if isinstance(address, Service):
+        where = {} if scope.worker is None else {"worker": scope.worker}
+        episodes = await fetch_rows(address, DRIFT, where, moment)
+        tally = tally_tables(scope, episodes, await fetch_rows(address, REPORTS, where, moment))
+        return conclude(tally, count_rejected(await fetch_rows(address, COUNTS, {}, moment)))
+    with options.progress_bar("Replaying") as progress:
+        async with open_source(address, progress) as source:
+            return await audit_source(source, scope, moment)
+
+
+def print_audit(result: Audit) -> None:
+    if result.episodes:
+        names = ["worker", "resource", "peak", "since", "lasted", "cause", "what_happened"]
+        print_table(names, map(_row, result.episodes))
+        click.echo()
+    click.echo(summary(result))
+
+
+def _row(episode: Episode) -> list[Any]:
+    lasted = "still open"
+    if episode.resolved_at:
+        lasted = humanize.naturaldelta(episode.resolved_at - episode.first_seen)
+    resource = episode.resource + " (reserved)" * (episode.basis == "reserved")
+    peak = amount(episode.resource, episode.peak, sign=True)
+    return [
+        episode.worker,
+        resource,
+        peak,
+        episode.first_seen,
+        lasted,
+        episode.cause,
+        sentence(episode),
+    ]
+
+
+def sentence(episode: Episode) -> str:
+    causes = sorted({one.cause for one in episode.explanations})
+    if episode.cause != "unexplained":
+        job = f"job {episode.job}" if episode.job else "one or more jobs"
+        mistake = _MISTAKES[episode.cause].format(job=job)
+        if event := episode.event:
+            return f"The scheduler {mistake} ({event.type} at {short_time(event.at)})."
+        return f"The scheduler {mistake} ({episode.candidates} events fit equally well)."
+    if causes == ["awaiting-rebuild"]:
+        return "The scheduler may only be awaiting its next round, but has not agreed again yet."
+    if causes:
+        fitting = " or ".join(causes) if episode.candidates == len(episode.explanations) else None
+        return f"The amount fits {fitting or 'several causes'}, and the log cannot say which."
+    return "No event that the scheduler could have mishandled accounts for the amount."
+
+
+def summary(result: Audit) -> str:
+    if not result.reports_compared:
+        text = "Nothing could be compared: there are no pool_reported events in this scope."
+    else:
+        found = _count(len(result.episodes), "episode") if result.episodes else "no episodes"
+        unconfirmed = _count(result.unconfirmed_runs, "unconfirmed run")
+        text = f"Compared {_count(result.reports_compared, 'report')}: {found}, {unconfirmed}."
+    if result.rejected_records:
+        text += (
+            f"\nThe ledger lacks {_count(result.rejected_records, 'rejected record')}, which can "
+            "cause or hide drift: see `resledger rejected`."
+        )
+    return text
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -1,0 +1,177 @@
+"""The explain command."""
+
+import asyncio
+from collections.abc import Mapping
+from typing import Any, Final
+
+import click
+from msgspec.structs import asdict
+
+from resledger.cli import options
+from resledger.cli.audit import sentence
+from resledger.cli.output import amount, amounts, print_csv, print_json, print_table, printable
+from resledger.projections.audit import Scope
+from resledger.schemas import events
+from resledger.schemas.errors import BadInput
+from resledger.schemas.json_form import to_json
+from resledger.streams.address import EventsFile, SourceAddress, parse_source
+from resledger.streams.audit import audit
+from resledger.streams.explain import Focus, Step, reproduce, tell
+from resledger.streams.publish import publish_events
+from resledger.streams.replay import Moment
+from resledger.streams.sinks import FileSink
+from resledger.streams.source import Source, open_source
+
+_TABLE_STEPS: Final = 200
+_SAMPLES_SHOWN: Final = 3
+
+
+def _new_file(text: str) -> EventsFile:
+    address = parse_source(text)
+    if not isinstance(address, EventsFile) or address.path is None or address.path.exists():
+        raise BadInput("name a .jsonl or .avro file that does not exist yet")
+    return address
+
+
+@click.command()
+@click.argument("worker")
+@options.from_option(parse_source, f"What to replay: {options.SOURCES}.")
+@click.option("--episode", "number", type=click.IntRange(1), help="1 is the worker's worst.")
+@click.option("--around", type=options.TIME, help="Show the events around this time instead.")
+@click.option("--job", help="Only this job's events, with statuses and reports.")
+@click.option("--resource", help="Only this resource's episodes and figures.")
+@click.option("--context", type=click.IntRange(0), default=5, show_default=True, metavar="EVENTS")
+@click.option(
+    "--export",
+    type=options.Parsed("file", _new_file),
+    help="Also write a small events file that reproduces this.",
+)
+@options.moment_options
+@options.format_option
+def explain(address: SourceAddress, at: int | None, at_round: int | None, **asked: Any) -> None:
+    """Show what happened on a worker, event by event.
+
+    It shows the worker's worst episode, or the worst that is blamed on --job. With no episode, or
+    with --at or --at-round, it shows the job's life, or else the last events.
+
+    \b
+    Examples:
+      resledger explain n2 --from ledger.db
+      resledger explain n2 --from ledger.db --around 2026-09-15T09:00:00Z --job 4242
+      resledger explain n2 --from ledger.db --export bug-report.jsonl
+    """
+    if asked["number"] and asked["around"] is not None:
+        raise click.UsageError("give --episode or --around, not both")
+    asyncio.run(_explain(address, options.moment_of(at, at_round), **asked))
+
+
+async def _explain(
+    address: SourceAddress,
+    moment: Moment,
+    worker: str,
+    number: int | None,
+    around: int | None,
+    job: str | None,
+    resource: str | None,
+    context: int,
+    export: EventsFile | None,
+    form: str,
+) -> None:
+    focus = Focus(worker, None, job, around, context)
+    with options.progress_bar("Replaying") as progress:
+        async with open_source(address, progress) as source:
+            if number or (around is None and moment == Moment()):
+                focus = await _on_episode(source, moment, focus, resource, number)
+            story = await tell(source, moment, focus)
+            if not story.steps:
+                whose = f"of job {job!r} on {worker!r}" if job else f"of the worker {worker!r}"
+                raise BadInput(f"{address} has no events {whose} to show")
+            if export:
+                kept = await reproduce(source, moment, focus, story)
+                await publish_events(kept, FileSink(export))
+                click.echo(f"Wrote {len(kept):,} events to {export}", err=True)
+    _print(
+        focus, story.steps, resource or (focus.episode.resource if focus.episode else None), form
+    )
+
+
+async def _on_episode(
+    source: Source, moment: Moment, focus: Focus, resource: str | None, number: int | None
+) -> Focus:
+    episodes = (await audit(source, Scope(focus.worker, resource), moment)).episodes
+    if number is None:
+        episodes = [one for one in episodes if focus.job in (None, one.job)]
+    elif number > len(episodes):
+        raise BadInput(f"there is no episode {number}: {focus.worker!r} has {len(episodes)}")
+    return focus._replace(episode=episodes[(number or 1) - 1]) if episodes else focus
+
+
+def _print(focus: Focus, steps: list[Step], resource: str | None, form: str) -> None:
+    episode = focus.episode
+    if form == "json":
+        timeline = [{**asdict(step), "event": to_json(step.event)} for step in steps]
+        print_json({"worker": focus.worker, "episode": episode, "timeline": timeline})
+        return
+    if form == "csv":
+        names = [name for name in Step.__struct_fields__ if name != "event"]
+        cells = ([*(getattr(step, name) for name in names), to_json(step.event)] for step in steps)
+        print_csv([*names, "event"], cells)
+        return
+    if episode:
+        peak = amount(episode.resource, episode.peak, sign=True)
+        title = f"{episode.worker}: {episode.resource} was off by up to {peak}. {sentence(episode)}"
+        click.echo(printable(title) + "\n")
+    rows = [_row(step, focus, resource) for step in steps]
+    if (hidden := len(rows) - _TABLE_STEPS) > 1:
+        gap = ["...", *[""] * 6, f"{hidden:,} more events: see --format csv"]
+        rows[_TABLE_STEPS // 2 : -_TABLE_STEPS // 2] = [gap]
+    print_table(["offset", "at", "status", "ledger", "scheduler", "drift", "event", "note"], rows)
+
+
+def _row(step: Step, focus: Focus, resource: str | None) -> list[Any]:
+    def shown(figures: Mapping[str, int] | None, sign: bool = False) -> str:
+        if resource is None or figures is None:
+            return amounts(figures or {}, sign)
+        return amount(resource, figures[resource], sign) if resource in figures else ""
+
+    basis = step.basis or (focus.episode.basis if focus.episode else "charged")
+    ours = {resource: 0} if resource else {}
+    ours |= step.in_use if basis == "charged" else step.reserved
+    drift = {name: told - ours.get(name, 0) for name, told in (step.reported or {}).items()}
+    notes = ["<== CULPRIT"] * step.culprit + ([step.refused] if step.refused else [])
+    job = focus.job or (focus.episode.job if focus.episode else None)
+    return [
+        *(step.offset, step.at, step.status, shown(ours), shown(step.reported)),
+        shown({name: by for name, by in drift.items() if by}, sign=True),
+        f"{step.type} {_details(step.event, job)}".strip(),
+        " ".join(notes),
+    ]
+
+
+def _details(event: events.Event, job: str | None) -> str:
+    match event:
+        case events.JobStarted() | events.JobResized():
+            return f"{event.job}: {amounts(event.reserved)}"
+        case events.JobFinished():
+            return event.job
+        case events.WorkerDeclared():
+            return amounts(event.capacity)
+        case events.WorkerStatus():
+            return event.status
+        case events.Round():
+            return str(event.round)
+        case events.Resync():
+            return f"of {len(event.jobs)}" + ", complete" * event.complete
+        case events.Rusage():
+            samples = [
+                f"{name}: {resource} {_sample(resource, sample)}"
+                for resource, by_job in event.usage.items()
+                for name, sample in by_job.items()
+                if job in (None, name)
+            ]
+            return ", ".join(samples[:_SAMPLES_SHOWN] + ["..."] * (len(samples) > _SAMPLES_SHOWN))
+    return ""
+
+
+def _sample(resource: str, sample: int) -> str:
+    return amount(resource, sample) if 0 <= sample <= events.MAX_AMOUNT else "not measured"

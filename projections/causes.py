@@ -1,0 +1,232 @@
+"""Which mishandled events account for a run of differences.
+
+The only evidence is the amount, and small amounts coincide. So explanations are sought in order
+of strength, and the first kind that gives any is the only one kept:
+
+1. One event, or every event of a kind, that accounts for all the report's resources at once.
+2. Some of the events of a kind that do so: a stretch of them, several alike, or any two.
+3. One event, or every event of a kind, that accounts for this resource alone, unless the
+   scheduler has been seen to lag.
+
+A scheduler that lags looks just like one that missed its last events. So an explanation must also
+*last*: the difference that it predicts must stand until a report that lag cannot account for.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate, combinations, groupby
+from operator import add, sub
+from typing import Final, NamedTuple
+
+from msgspec import Struct
+
+from resledger.projections.clues import Clue, Trail
+from resledger.projections.facts import minus
+from resledger.schemas.events import Basis
+from resledger.schemas.rows import Cause
+
+Vector = tuple[int, ...]
+
+_OPPOSITES: Final[Mapping[Cause, Cause]] = {
+    "double-charge": "missed-charge",
+    "double-release": "missed-release",
+}
+# A guard is missing for every tick or for none. The last tick alone would always fit as well.
+_GUARDS: Final = ("tick-while-frozen", "sentinel-charged")
+# These say what the difference is, not how it moved, so doing one again changes nothing.
+_IDEMPOTENT: Final = ("reset-while-frozen", "usage-reset-by-resync", "awaiting-rebuild")
+
+
+class Reading(Struct, frozen=True, gc=False):
+    """A report, as one of its resources sees it."""
+
+    offset: int
+    differences: dict[str, int]  # For every resource that the report names.
+    beyond_lag: bool = False
+    saturated: bool = False
+
+
+class Suspect(Struct, frozen=True, gc=False):
+    """An explanation: a cause, and the first event that it says was mishandled."""
+
+    cause: Cause
+    job: str | None
+    type: str
+    at: int
+    offset: int
+
+
+class Case(NamedTuple):
+    resource: str
+    basis: Basis
+    trail: Trail
+    earlier: int  # The offset of the report before `before`.
+    before: Reading  # The last report before the run.
+    readings: Sequence[Reading]
+    may_lag: bool  # This scheduler has been seen to lag.
+
+
+class _Search(NamedTuple):
+    resources: tuple[str, ...]
+    partial: bool
+
+
+class _Move(NamedTuple):
+    vector: Vector
+    clue: Clue
+
+
+def explain(case: Case) -> list[Suspect]:
+    readings = case.readings
+    confirming = next((n for n, one in enumerate(readings) if one.beyond_lag), len(readings) - 1)
+    if saturated := next((one for one in readings[: confirming + 1] if one.saturated), None):
+        return _sentinels(case, saturated)
+    everything = tuple(readings[0].differences)
+    joint = [_Search(everything, False), _Search(everything, True)]
+    alone = [_Search((case.resource,), False)]
+    for searches in (joint,) if case.may_lag else (joint, alone):
+        corroborated = searches is joint and len(everything) > 1
+        suspects: list[Suspect] = []
+        for first in range(confirming + 1):
+            # One figure in one report is not enough, unless nothing before it needs excusing.
+            lone = first == confirming and not corroborated and (first > 0 or searches is alone)
+            if (last := confirming + lone) == len(readings):
+                continue
+            for search in searches:
+                found = _fitting(case, search, first)
+                lasting = {
+                    c for c in {s.cause for s in found} if _lasts(case, search, c, first, last)
+                }
+                suspects += [suspect for suspect in found if suspect.cause in lasting]
+                if lasting:
+                    break
+            if suspects and searches is joint and not case.may_lag:
+                break
+        if suspects:
+            return sorted(set(suspects), key=lambda s: (s.offset, s.cause, s.job or ""))
+    return []
+
+
+def _sentinels(case: Case, reading: Reading) -> list[Suspect]:
+    """A saturated figure hides the amount, so any sentinel large enough accounts for it."""
+    difference = reading.differences[case.resource]
+    moves = _moves(case, (case.resource,), case.before.offset, reading.offset)["sentinel-charged"]
+    moves = [move for move in moves if move.clue.adds_up and move.vector[0] > 0]
+    enough = 0 < difference <= sum(move.vector[0] for move in moves)
+    return [_suspect("sentinel-charged", moves)] if enough else []
+
+
+def _fitting(case: Case, search: _Search, number: int) -> list[Suspect]:
+    """What accounts for the difference at one of the run's reports."""
+    reading, before = case.readings[number], case.before
+    targets = [(before.offset, minus(reading.differences, before.differences))]
+    if before.differences.get(case.resource):
+        # The difference before may have been lag, or been wiped by a rebuild since.
+        targets.append((case.earlier, reading.differences))
+    return [
+        suspect
+        for after, target in targets
+        for suspect in _accounting_for(case, search, target, after, reading.offset)
+    ]
+
+
+def _lasts(case: Case, search: _Search, cause: Cause, first: int, last: int) -> bool:
+    """Whether the difference then stood, but for a thaw or more mistakes of the same kind."""
+    for before, reading in zip(case.readings[first:last], case.readings[first + 1 :], strict=False):
+        step = minus(reading.differences, before.differences)
+        if any(step.get(resource) for resource in search.resources):
+            window = before.offset, reading.offset
+            thawed = any(clue.cause == "awaiting-rebuild" for clue in case.trail.between(*window))
+            if thawed and not case.may_lag:
+                continue
+            more = _accounting_for(case, search._replace(partial=False), step, *window)
+            more = more or _accounting_for(case, search._replace(partial=True), step, *window)
+            if cause in _IDEMPOTENT:
+                more += _accounting_for(case, search, reading.differences, *window)
+            if all(suspect.cause != cause for suspect in more):
+                return False
+    return True
+
+
+def _accounting_for(
+    case: Case, search: _Search, difference: Mapping[str, int], after: int, until: int
+) -> list[Suspect]:
+    target = tuple(difference.get(resource, 0) for resource in search.resources)
+    if not any(target):
+        return []
+    return [
+        suspect
+        for cause, moves in _moves(case, search.resources, after, until).items()
+        for suspect in (_some if search.partial else _one_or_all)(cause, moves, target)
+    ]
+
+
+def _moves(
+    case: Case, resources: Sequence[str], after: int, until: int
+) -> dict[Cause, list[_Move]]:
+    moves: dict[Cause, list[_Move]] = defaultdict(list)
+    for clue in case.trail.between(after, until):
+        move = clue.move if case.basis == "charged" else clue.move_reserved or {}
+        vector = tuple(move.get(resource, 0) for resource in resources)
+        if any(vector):
+            moves[clue.cause].append(_Move(vector, clue))
+            if clue.adds_up and clue.cause in _OPPOSITES:
+                moves[_OPPOSITES[clue.cause]].append(_Move(tuple(-n for n in vector), clue))
+    return moves
+
+
+def _one_or_all(cause: Cause, moves: list[_Move], target: Vector) -> list[Suspect]:
+    suspects = []
+    series = [move for move in moves if move.clue.adds_up]
+    types = sorted({move.clue.type for move in series})
+    for count in range(1, len(types) + 1):  # Each type of event has a code path of its own.
+        for chosen in combinations(types, count):
+            some = [move for move in series if move.clue.type in chosen]
+            if _sum(some) == target:
+                suspects.append(_suspect(cause, some))
+    if suspects and cause in _GUARDS:
+        return suspects
+    suspects += [_suspect(cause, [move]) for move in moves if move.vector == target]
+    if cause in _IDEMPOTENT:
+        return suspects[:1]
+    for adds_up in True, False:
+        alike = (move for move in moves if move.clue.adds_up == adds_up)
+        for _, group in groupby(alike, lambda move: move.clue.offset):
+            if _sum(of_one_event := list(group)) == target:
+                suspects.append(_suspect(cause, of_one_event))
+    return suspects
+
+
+def _some(cause: Cause, moves: list[_Move], target: Vector) -> Iterator[Suspect]:
+    series = [move for move in moves if move.clue.adds_up]
+    places: dict[Vector, list[int]] = defaultdict(list)
+    for place, move in enumerate(series):
+        places[move.vector].append(place)
+    sums = list(accumulate((move.vector for move in series), _plus, initial=(0,) * len(target)))
+    last_with_sum = {vector: place for place, vector in enumerate(sums)}
+    for place, move in enumerate(series):
+        begins_stretch = last_with_sum.get(_plus(sums[place], target), 0) > place
+        begins_pair = places.get(tuple(map(sub, target, move.vector)), [0])[-1] > place
+        alike, times = places[move.vector], _times(target, move.vector)
+        if begins_stretch or begins_pair or (1 < times <= len(alike) and place <= alike[-times]):
+            yield _suspect(cause, [move])
+
+
+def _times(target: Vector, part: Vector) -> int:
+    """How many of `part` make up `target`, or 0 if no number does."""
+    times = next(whole // one for whole, one in zip(target, part, strict=True) if one)
+    return times if tuple(times * one for one in part) == target else 0
+
+
+def _plus(one: Vector, other: Vector) -> Vector:
+    return tuple(map(add, one, other))
+
+
+def _sum(moves: Iterable[_Move]) -> Vector:
+    return tuple(map(sum, zip(*(move.vector for move in moves), strict=True)))
+
+
+def _suspect(cause: Cause, moves: Sequence[_Move]) -> Suspect:
+    first = moves[0].clue
+    jobs = {move.clue.job for move in moves if move.clue.offset == first.offset}
+    return Suspect(cause, first.job if len(jobs) == 1 else None, first.type, first.at, first.offset)

@@ -1,0 +1,276 @@
+"""Comparing a scheduler's reports with the ledger: runs of differences, and which are episodes.
+
+The live workers and the audit both fold through this, so they cannot disagree about an episode.
+"""
+
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Final
+
+from msgspec import Struct
+
+from resledger.projections import rules
+from resledger.projections.causes import Case, Reading, Suspect, explain
+from resledger.projections.clues import Trail
+from resledger.projections.pool import Pool
+from resledger.schemas.events import MAX_LONG, Basis, PoolReported, Round, WorkerEvent
+from resledger.schemas.rows import Episode, EventRef, Explanation
+from resledger.schemas.times import as_datetime
+
+KEPT_EPISODES: Final = 1000  # Of those that have ended, per partition.
+KEPT_CLUES: Final = 4096  # Per worker.
+KEPT_CLUES_UNTIL_REPORTED: Final = 64  # Most workers that have had no report never will.
+_KEPT_READINGS: Final = 16
+_LISTED_EXPLANATIONS: Final = 10
+
+
+class Run(Struct, gc=False):
+    first_seen: int
+    last_seen: int
+    peak: int
+    earlier: int
+    before: Reading
+    readings: list[Reading] = []  # Emptied once more reports could not change `suspects`.
+    reports: int = 0
+    beyond_lag: bool = False
+    past_rebuild: bool = False
+    settled: bool = False
+    clues_lost: bool = False
+    suspects: list[Suspect] = []
+
+    @property
+    def is_episode(self) -> bool:
+        return self.reports > 1 and self.beyond_lag
+
+
+class Gauge(Struct, gc=False):
+    """The reports of one worker, resource and basis."""
+
+    resource: str
+    basis: Basis
+    last: Reading
+    earlier: int = -1  # The offset of the report before `last`.
+    low: int = 0  # The range that the ledger's figure has covered since `last`.
+    high: int = 0
+    reported: int = 0
+    reported_at: int = 0
+    reports: int = 0
+    unconfirmed: int = 0
+    run: Run | None = None
+
+    @property
+    def may_lag(self) -> bool:
+        """A fault that a round heals at once is unconfirmed too, but lag is so far more often."""
+        return self.unconfirmed > 1 + self.reports // 20
+
+
+class Watch(Struct, gc=False):
+    trail: Trail
+    gauges: list[Gauge] = []
+
+
+class Drift:
+    """One partition's drift. The audit overrides the limits, `on_compared` and `on_ended`."""
+
+    kept_clues = KEPT_CLUES
+    kept_clues_until_reported = KEPT_CLUES_UNTIL_REPORTED
+
+    def __init__(self, partition: int) -> None:
+        self.partition = partition
+        self.watches: dict[str, Watch] = {}
+        self.ended: deque[Episode] = deque(maxlen=KEPT_EPISODES)
+        self.unpublished: list[Episode] | None = None  # A reader may set a list, and empty it.
+
+    def on_compared(self, report: PoolReported) -> None: ...
+
+    def on_ended(self, worker: str, gauge: Gauge, run: Run, episode: Episode | None) -> None:
+        if episode:
+            self.ended.append(episode)
+            if self.unpublished is not None:
+                self.unpublished.append(episode)
+
+    def apply(self, offset: int, event: WorkerEvent, pool: Pool) -> rules.Refusal:
+        """Apply an event to the live pool, and follow what that means for drift."""
+        watch = self.watches.get(event.worker)
+        if watch is None:
+            watch = self.watches[event.worker] = Watch(Trail())
+        trail, gauges = watch.trail, watch.gauges
+        if type(event) is PoolReported:
+            refusal = rules.apply(pool.worker, event, pool)
+            if not refusal:
+                self._compare(offset, event, pool, watch)
+        elif gauges or trail.lost_until < 0:
+            refusal = trail.apply(offset, event, pool)
+        else:
+            trail.lost_until = offset
+            return rules.apply(pool.worker, event, pool)
+        for gauge in gauges:
+            figure = _figure(pool, gauge)
+            if figure < gauge.low:
+                gauge.low = figure
+            elif figure > gauge.high:
+                gauge.high = figure
+        if len(trail.clues) > self.kept_clues_until_reported:
+            self._make_room(offset, watch)
+        return refusal
+
+    def round(self, offset: int, marker: Round, pools: Mapping[str, Pool]) -> None:
+        for name, watch in self.watches.items():
+            pool, trail = pools.get(name), watch.trail
+            if (
+                pool
+                and (pool.worker.frozen or trail.thaw)
+                and (watch.gauges or trail.lost_until < 0)
+            ):
+                trail.round(offset, marker, pool)
+                self._make_room(offset, watch)
+
+    def forget(self, worker: str) -> None:
+        """The worker is gone, and whatever was open on it stays unresolved."""
+        for gauge, run in self.open_runs(worker):
+            self.on_ended(worker, gauge, run, self.episode(worker, gauge, run))
+        self.watches.pop(worker, None)
+
+    def open_runs(self, worker: str) -> Iterator[tuple[Gauge, Run]]:
+        watch = self.watches.get(worker)
+        return ((gauge, gauge.run) for gauge in (watch.gauges if watch else ()) if gauge.run)
+
+    def open_episodes(self, worker: str) -> Iterator[Episode]:
+        return filter(None, (self.episode(worker, *open_) for open_ in self.open_runs(worker)))
+
+    def episode(
+        self,
+        worker: str,
+        gauge: Gauge,
+        run: Run,
+        resolved_at: int | None = None,
+        calm: bool = False,
+    ) -> Episode | None:
+        """The run as an episode, if it is one. `calm`: it ended as awaiting a rebuild would."""
+        if not run.is_episode:
+            return None
+        suspects = run.suspects
+        awaiting = [suspect for suspect in suspects if suspect.cause == "awaiting-rebuild"]
+        if run.past_rebuild or (resolved_at is not None and not calm):
+            suspects = [suspect for suspect in suspects if suspect not in awaiting]
+        elif awaiting and calm:  # It foretold the amount and the end, which no other cause does.
+            suspects = awaiting
+        shared = self._shared(suspects)
+        if shared.cause == "awaiting-rebuild" and not calm:  # Harmless only once it has agreed.
+            shared = _UNEXPLAINED
+        return Episode(
+            worker,
+            gauge.resource,
+            gauge.basis,
+            as_datetime(run.first_seen),
+            as_datetime(run.last_seen),
+            None if resolved_at is None else as_datetime(resolved_at),
+            run.peak,
+            run.reports,
+            shared.cause,
+            shared.job,
+            shared.event,
+            len(suspects),
+            tuple(self._shared([suspect]) for suspect in suspects[:_LISTED_EXPLANATIONS]),
+        )
+
+    def _shared(self, suspects: Sequence[Suspect]) -> Explanation:
+        if not suspects:
+            return _UNEXPLAINED
+        last = suspects[-1]  # Of an event and its repeat, the repeat is the one counted twice.
+        same_cause = all(suspect.cause == last.cause for suspect in suspects)
+        same_job = all(suspect.job == last.job for suspect in suspects)
+        same_event = all(
+            one.offset == last.offset or (same_job and (one.type, one.at) == (last.type, last.at))
+            for one in suspects
+        )
+        event = EventRef(last.type, as_datetime(last.at), self.partition, last.offset)
+        return Explanation(
+            last.cause if same_cause else "unexplained",
+            last.job if same_job else None,
+            event if same_event else None,
+        )
+
+    def _make_room(self, offset: int, watch: Watch) -> None:
+        trail = watch.trail
+        if not watch.gauges and len(trail.clues) > self.kept_clues_until_reported:
+            watch.trail = Trail(lost_until=offset)
+        elif len(trail.clues) > self.kept_clues:
+            trail.lost_until = trail.clues[-self.kept_clues // 2].shows_at
+            trail.forget(trail.lost_until)
+
+    def _compare(self, offset: int, report: PoolReported, pool: Pool, watch: Watch) -> None:
+        self.on_compared(report)
+        figures = pool.in_use if report.basis == "charged" else pool.reserved
+        differences = {name: told - figures.get(name, 0) for name, told in report.in_use.items()}
+        gauges = {gauge.resource: gauge for gauge in watch.gauges if gauge.basis == report.basis}
+        if report.basis == "charged":
+            previous = max((gauge.last.offset for gauge in gauges.values()), default=-1)
+            watch.trail.report(offset, previous, pool, not any(differences.values()))
+        for resource, reported in report.in_use.items():
+            gauge = gauges.get(resource)
+            beyond_lag = gauge is not None and not gauge.low <= reported <= gauge.high
+            if gauge is None:
+                watch.gauges.append(gauge := Gauge(resource, report.basis, Reading(-1, {})))
+            reading = Reading(offset, differences, beyond_lag, reported == MAX_LONG)
+            if gauge.run or differences[resource]:
+                self._follow_run(report, watch, gauge, reading)
+            gauge.earlier, gauge.last = gauge.last.offset, reading
+            gauge.low = gauge.high = figures.get(resource, 0)
+            gauge.reported, gauge.reported_at = reported, report.at
+            gauge.reports += 1
+        if watch.trail.clues:
+            watch.trail.forget(min(map(_needed_after, watch.gauges), default=-1))
+
+    def _follow_run(
+        self, report: PoolReported, watch: Watch, gauge: Gauge, reading: Reading
+    ) -> None:
+        difference, run, trail = reading.differences[gauge.resource], gauge.run, watch.trail
+        if run and difference * run.peak <= 0:
+            calm = difference == 0 or trail.thaw is not None
+            episode = self.episode(report.worker, gauge, run, report.at, calm)
+            gauge.unconfirmed += episode is None
+            self.on_ended(report.worker, gauge, run, episode)
+            run = gauge.run = None
+        if not difference:
+            return
+        if run is None:
+            run = gauge.run = Run(report.at, report.at, difference, gauge.earlier, gauge.last)
+        was_confirmed = run.beyond_lag
+        run.last_seen, run.peak = report.at, max(run.peak, difference, key=abs)
+        run.reports += 1
+        run.beyond_lag |= reading.beyond_lag
+        run.past_rebuild |= trail.thaw is None
+        if run.settled:
+            return
+        run.readings.append(reading)
+        run.settled = was_confirmed or len(run.readings) == _KEPT_READINGS
+        if run.is_episode or run.settled:
+            # With part of the evidence gone, the rest could point at the wrong event.
+            looks_from = (
+                run.earlier if run.before.differences.get(gauge.resource) else run.before.offset
+            )
+            run.clues_lost = trail.lost_until > looks_from
+            case = Case(
+                gauge.resource,
+                gauge.basis,
+                trail,
+                run.earlier,
+                run.before,
+                run.readings,
+                gauge.may_lag,
+            )
+            run.suspects = [] if run.clues_lost else explain(case)
+        if run.settled:
+            run.readings = []
+
+
+_UNEXPLAINED: Final = Explanation("unexplained", None, None)
+
+
+def _figure(pool: Pool, gauge: Gauge) -> int:
+    return (pool.in_use if gauge.basis == "charged" else pool.reserved).get(gauge.resource, 0)
+
+
+def _needed_after(gauge: Gauge) -> int:
+    return gauge.run.earlier if gauge.run and not gauge.run.settled else gauge.earlier

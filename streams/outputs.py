@@ -1,0 +1,38 @@
+"""The records of the output topics. Keys are stable, so a repeat after a restart is harmless."""
+
+from datetime import datetime
+
+import msgspec
+from msgspec.structs import asdict
+
+from resledger.projections.shard import Shard
+from resledger.projections.tables import DRIFT, pool_row
+from resledger.schemas import avro
+from resledger.schemas.events import saturate
+from resledger.schemas.rows import Episode, Rejected
+from resledger.schemas.times import micros
+from resledger.streams.log import Message
+
+
+def pool_message(shard: Shard, name: str) -> Message:
+    pool = shard.pools.get(name)
+    if pool is None or not pool.worker.listed:
+        return shard.partition, name.encode(), None
+    fields = asdict(pool_row(name, pool))
+    for figure in "in_use", "reserved":
+        fields[figure] = {resource: saturate(amount) for resource, amount in fields[figure].items()}
+    return shard.partition, name.encode(), avro.pack("pool", {**fields, "offset": shard.offset})
+
+
+def episode_message(partition: int, episode: Episode) -> Message:
+    fields = msgspec.to_builtins(episode, builtin_types=[datetime])
+    value = avro.pack("episode", {**fields, "peak": saturate(episode.peak)})
+    return partition, msgspec.json.encode(DRIFT.key_of(episode)), value
+
+
+def rejection_message(rejected: Rejected) -> Message:
+    stream = rejected.log_partition
+    if stream is None:  # Lines of input are numbered from 1 in every run.
+        stream = micros(rejected.received_at)
+    key = f"{rejected.source}/{stream}/{rejected.offset}".encode()
+    return rejected.log_partition or 0, key, avro.pack("rejected", asdict(rejected))

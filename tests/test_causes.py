@@ -1,0 +1,192 @@
+"""Each cause in its smallest form, the cases that must stay vague, and then a thousand at once."""
+
+from dataclasses import replace
+from random import Random
+
+import msgspec
+import pytest
+from hypothesis import given, settings
+
+from resledger.projections import DRIFT, REPORTS, Ledger
+from resledger.projections.audit import AuditedDrift, Scope, Tally
+from resledger.schemas import micros
+from resledger.streams.sources.scheduler import DeltaScheduler
+from resledger.streams.sources.simulator import STEP, simulate
+
+import model
+from faults import BUSY, faulty_log, score
+from strategies import logs
+from support import event
+
+
+def start(job, mem, **more):
+    return "job_started", {"job": job, "reserved": {"mem": mem, **more}}
+
+
+def finish(job):
+    return "job_finished", {"job": job}
+
+
+def tick(**samples):
+    return "rusage", {"usage": {"mem": samples}}
+
+
+def push(**jobs):
+    listed = [{"job": job, "reserved": {"mem": mem}} for job, mem in jobs.items()]
+    return "resync", {"complete": True, "jobs": listed}
+
+
+def says(mem, basis="charged", **more):
+    return "pool_reported", {"in_use": {"mem": mem, **more}, "basis": basis}
+
+
+FREEZE = "worker_status", {"status": "RECONCILING"}
+THAW = "worker_status", {"status": "OK"}
+ROUND = "round", {"round": 1}
+# a reserves 10 and uses 17, b reserves 100, and the scheduler agrees: 117. Seconds 0 to 3.
+OPENING = [start("a", 10), start("b", 100), tick(a=17), says(117)]
+TASKS = [f"t{n}" for n in range(300)]
+
+
+def log(*steps):
+    return [event(kind, second, **fields) for second, (kind, fields) in enumerate(steps)]
+
+
+def blame(*steps):
+    """The one episode's cause and job, and which of the steps it blames."""
+    (episode,) = Ledger().fold(log(*OPENING, *steps)).rows(DRIFT)
+    return episode.cause, episode.job, episode.event and episode.event.offset - len(OPENING)
+
+
+@pytest.mark.parametrize(
+    ("steps", "wanted"),
+    [
+        ([FREEZE, tick(a=20), says(120), says(120)], ("tick-while-frozen", "a", 1)),
+        ([FREEZE, push(a=10, b=100), tick(a=17), says(124), says(124)], ("tick-while-frozen", "a", 2)),
+        ([FREEZE, tick(a=20), says(117), tick(a=25), says(125), says(125)], ("tick-while-frozen", "a", 3)),
+        ([FREEZE, start("c", 4), says(121), says(121)], ("charge-while-frozen", "c", 1)),
+        ([FREEZE, finish("a"), says(100), says(100)], ("charge-while-frozen", "a", 1)),
+        ([FREEZE, ROUND, says(0), says(0)], ("reset-while-frozen", None, 1)),
+        ([FREEZE, finish("a"), says(117), ROUND, says(100), says(100)], ("reset-while-frozen", None, 3)),
+        ([tick(a=2**60), says(117 + 2**60), says(117 + 2**60)], ("sentinel-charged", "a", 0)),
+        ([tick(a=2**60), says(100 + 2**60), says(100 + 2**60)], ("sentinel-charged", "a", 0)),
+        ([tick(b=2**64 - 1), tick(b=2**64 - 1), says(2**65), says(2**65)], ("sentinel-charged", "b", 0)),
+        ([push(a=10, b=100), says(110), says(110)], ("usage-reset-by-resync", "a", 0)),
+        ([push(a=10, b=100), says(117), ROUND, says(110), says(110)], ("usage-reset-by-resync", "a", 0)),
+        ([FREEZE, push(a=10, b=100), THAW, says(110), says(110)], ("usage-reset-by-resync", "a", 1)),
+        ([tick(b=101), push(a=10, b=100), says(110), says(110)], ("usage-reset-by-resync", None, 1)),
+        ([start("c", 4), says(117), says(117)], ("missed-charge", "c", 0)),
+        ([start("c", 4), says(125), says(125)], ("double-charge", "c", 0)),
+        ([finish("a"), says(117), says(117)], ("missed-release", "a", 0)),
+        ([finish("a"), says(83), says(83)], ("double-release", "a", 0)),
+        ([finish("a"), says(100), finish("a"), says(83), says(83)], ("double-release", "a", 2)),
+        ([says(110, "reserved"), finish("a"), *[says(110, "reserved")] * 2], ("missed-release", "a", 1)),
+        ([FREEZE, finish("a"), THAW, says(117), says(117), ROUND, says(100)], ("awaiting-rebuild", None, 2)),
+    ],
+)  # fmt: skip
+def test_each_cause(steps, wanted):
+    assert blame(*steps) == wanted
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        pytest.param([says(150), says(150)], id="nothing fits"),
+        pytest.param([finish("a"), start("c", 17), says(134), says(134)], id="two causes fit"),
+        pytest.param([FREEZE, start("c", 4), says(113), says(113)], id="missed only unfrozen"),
+        pytest.param([FREEZE, finish("a"), THAW, says(117), says(117)], id="not agreed yet"),
+        pytest.param(
+            [FREEZE, finish("a"), THAW, says(117), ROUND, says(117), says(100)], id="past the round"
+        ),
+        pytest.param([finish("a"), says(117), says(105), says(105)], id="lag, then something else"),
+    ],
+)
+def test_no_blame_without_evidence(steps):
+    assert blame(*steps) == ("unexplained", None, None)
+
+
+def test_a_start_that_the_log_holds_twice_is_blamed_on_the_repeat():
+    events = log(*OPENING, start("c", 4), says(121), says(125), says(125))
+    events.insert(6, events[4])
+    (episode,) = Ledger().fold(events).rows(DRIFT)
+    assert (episode.cause, episode.job, episode.event.offset) == ("double-charge", "c", 6)
+
+
+def test_lag_before_a_fault_is_not_blamed():
+    assert blame(finish("a"), says(117), finish("b"), says(100), says(100)) == (
+        "missed-release",
+        "b",
+        2,
+    )
+
+
+def test_the_other_resources_of_a_report_tell_jobs_of_one_size_apart():
+    starts = [start("c", 4, cpu=1), start("d", 4, cpu=2), says(125, cpu=3)]
+    events = log(*OPENING, *starts, finish("c"), finish("d"), *[says(121, cpu=2)] * 2)
+    assert [(one.resource, one.job) for one in Ledger().fold(events).rows(DRIFT)] == [
+        ("cpu", "d"),
+        ("mem", "d"),
+    ]
+
+
+@pytest.mark.parametrize(("missed", "job"), [(1, None), (7, None), (300, "t0")])
+def test_missed_releases_among_hundreds_of_identical_tasks(missed, job):
+    starts = [*(start(task, 3) for task in TASKS), says(117 + 900)]
+    ends = [*map(finish, TASKS), *[says(117 + 3 * missed)] * 2]
+    (episode,) = Ledger().fold(log(*OPENING, *starts, *ends)).rows(DRIFT)
+    assert (episode.cause, episode.job, episode.peak) == ("missed-release", job, 3 * missed)
+    assert episode.candidates == 301 - missed
+
+
+def test_a_guard_missing_on_every_tick_of_hundreds_of_tasks_is_blamed_on_the_first():
+    starts = [*(start(task, 3) for task in TASKS), says(1017), FREEZE]
+    storm = [push(a=10, b=100, **dict.fromkeys(TASKS, 3)), tick(**dict.fromkeys(TASKS, 5))] * 3
+    told = says(1017 + 3 * 300 * 2)
+    assert blame(*starts, *storm, told, told) == ("tick-while-frozen", None, len(starts) + 1)
+
+
+def audited(events):
+    tally, ledger = Tally(Scope()), Ledger()
+    drift = ledger.shards[0].drift = AuditedDrift(0, tally)
+    ledger.fold(events)
+    drift.close()
+    return tally
+
+
+def assert_finds_what_the_model_does(tally, events):
+    found = [
+        (
+            *(one.worker, one.resource, one.basis, micros(one.first_seen), micros(one.last_seen)),
+            *(one.resolved_at and micros(one.resolved_at), one.peak),
+        )
+        for one in sorted(tally.episodes, key=DRIFT.key_of)
+    ]
+    assert (found, tally.unconfirmed) == model.episodes(msgspec.to_builtins(events))
+
+
+@settings(max_examples=400)
+@given(logs(reports=8))
+def test_episodes_are_the_models(events):
+    assert_finds_what_the_model_does(audited(events), events)
+
+
+def test_over_a_thousand_faults_in_busy_traffic():
+    events, faults = faulty_log(BUSY, seed=3)
+    tally = audited(events)
+    assert_finds_what_the_model_does(tally, events)
+    verdicts = score(tally.episodes, faults)
+    print(sorted(verdicts.items()))
+    distinct = {key: count for key, count in verdicts.items() if not key[0][1]}
+    right = {kind[0]: count for (kind, verdict), count in distinct.items() if verdict == "right"}
+    assert sum(distinct.values()) > 1000
+    assert sum(right.values()) >= 0.95 * sum(distinct.values())
+    assert len(right) == 10
+    assert [key for key in verdicts if key[1] == "wrong"] == []
+
+
+@pytest.mark.parametrize("lag", [None, Random(1)], ids=["healthy", "lagging"])
+def test_a_healthy_or_lagging_scheduler_raises_nothing(lag):
+    events = DeltaScheduler(lag=lag).report_on(simulate(replace(BUSY, steps=200), 4), STEP)
+    ledger = Ledger().fold(events)
+    assert ledger.rows(DRIFT) == []
+    assert any(row.unconfirmed for row in ledger.rows(REPORTS)) == bool(lag)
