@@ -10,10 +10,12 @@ import aiohttp
 import msgspec
 from yarl import URL
 
+from resledger.api.access import authorization
 from resledger.api.shapes import MAX_LIMIT, Catalog, Lookup, Page, Problem, TableInfo
 from resledger.projections.tables import R, Table
 from resledger.schemas.errors import BadInput, LedgerError, Unavailable
 from resledger.streams.position import Position
+from resledger.streams.secrets import api_token
 
 _RETRY_SECONDS: Final = 0.25
 _REQUEST_SECONDS: Final = 60
@@ -27,19 +29,22 @@ class Client:
     """Asks any one worker. Use it in `async with`.
 
     While the service answers 503 it asks again, for up to `patience` seconds, and then raises
-    `Unavailable`.
+    `Unavailable`. The token defaults to RESLEDGER_TOKEN.
     """
 
-    def __init__(self, url: str, *, patience: float = 30) -> None:
+    def __init__(self, url: str, *, token: str | None = None, patience: float = 30) -> None:
         try:
             self._url = str(URL(url)).rstrip("/")
         except ValueError as error:
             raise BadInput(f"{url} is not a service's address: {error}") from None
+        self._headers = authorization(token or api_token())
         self._patience = patience
         self._session: aiohttp.ClientSession
 
     async def __aenter__(self) -> Self:
-        self._session = aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(_REQUEST_SECONDS))
+        self._session = aiohttp.ClientSession(
+            timeout=aiohttp.ClientTimeout(_REQUEST_SECONDS), headers=self._headers
+        )
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -104,7 +109,7 @@ class Client:
 
     async def _ask(self, url: URL, shape: Any) -> Any:
         try:
-            async with self._session.get(url) as response:
+            async with self._session.get(url, allow_redirects=False) as response:
                 body = await response.read()
             if response.status == 200:
                 return msgspec.json.decode(body, type=shape)

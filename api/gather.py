@@ -65,7 +65,7 @@ class Gatherer:
 
     async def select_here(self, query: Query[R], wanted: Mapping[int, int]) -> Selection[R]:
         await self._node.reach(wanted, WAIT_SECONDS if any(wanted.values()) else _GRACE_SECONDS)
-        shards = [self._node.shard(partition) for partition in wanted if partition != TOPOLOGY]
+        shards = [self._node.held[partition].shard for partition in wanted if partition != TOPOLOGY]
         return Selection(select(query, shards), {one.partition: one.offset for one in shards})
 
     async def serve_peer(self, body: bytes) -> bytes:

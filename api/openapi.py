@@ -76,7 +76,11 @@ def document() -> dict[str, Any]:
         "openapi": "3.1.0",
         "info": {"title": "resledger table API", "version": version("resledger")},
         "paths": paths,
-        "components": {"schemas": components},
+        "security": [{}, {"token": []}],
+        "components": {
+            "schemas": components,
+            "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
+        },
     }
 
 

@@ -12,7 +12,8 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from resledger.api import openapi
+from resledger.api import health, openapi
+from resledger.api.access import Access, authorization
 from resledger.api.gather import PEER_PATH, WAIT_SECONDS, Gatherer
 from resledger.api.shapes import DEFAULT_LIMIT, MAX_LIMIT, Lookup, Page, Problem, describe_tables
 from resledger.projections.tables import TABLES, Key, Table
@@ -25,18 +26,22 @@ logger = logging.getLogger(__name__)
 _GATHERER: Final = web.AppKey("gatherer", Gatherer)
 
 
-def add_routes(application: web.Application, node: Node) -> None:
+def add_routes(application: web.Application, node: Node, access: Access) -> None:
     async def with_peers(_: web.Application) -> AsyncIterator[None]:
         timeout = aiohttp.ClientTimeout(total=2 * WAIT_SECONDS)
         connector = aiohttp.TCPConnector(limit=0)  # Requests that wait must not block the rest.
-        async with aiohttp.ClientSession(timeout=timeout, connector=connector) as peers:
+        session = aiohttp.ClientSession(
+            timeout=timeout, connector=connector, headers=authorization(access.token)
+        )
+        async with session as peers:
             application[_GATHERER] = Gatherer(node, peers)
             yield
 
     application.cleanup_ctx.append(with_peers)
-    application.middlewares.append(_problems)
+    application.middlewares.extend([_problems, access.middleware()])
     application.add_routes(
         [
+            *health.routes(node),
             web.get("/v1/openapi.json", _openapi),
             web.get("/v1/tables", _tables),
             web.get("/v1/tables/{table}", _rows),
@@ -55,8 +60,8 @@ async def _problems(request: web.Request, handler: Handler) -> web.StreamRespons
     except Unavailable as error:
         return _problem(503, str(error), {"Retry-After": "1"})
     except web.HTTPError as error:
-        allow = {"Allow": error.headers["Allow"]} if "Allow" in error.headers else None
-        return _problem(error.status, error.text or "", allow)
+        kept = {h: error.headers[h] for h in ("Allow", "WWW-Authenticate") if h in error.headers}
+        return _problem(error.status, error.text or "", kept)
     except Exception:
         logger.exception("Failed to answer %r.", request.path_qs)
         return _problem(500, "the worker's log has the details")

@@ -36,6 +36,8 @@ def demo(kafka: bool) -> None:
       resledger demo --kafka
     """
     options.exit_on_sigterm()
+    for name in [name for name in os.environ if name.startswith("RESLEDGER_")]:
+        del os.environ[name]  # The user's settings and credentials are for their own cluster.
     with TemporaryDirectory(prefix="resledger-demo-") as scratch, ExitStack() as running:
         if kafka:
             click.echo("Starting Apache Kafka and two Faust workers...")
@@ -53,11 +55,8 @@ def demo(kafka: bool) -> None:
 def _workers(log: str, count: int) -> Iterator[list[str]]:
     ports = [free_port() for _ in range(count)]
     command = [sys.executable, "-m", "resledger.cli", "worker", "--from", log, "--port"]
-    # The user's own RESLEDGER_* settings are not meant for these workers.
-    plain = {name: value for name, value in os.environ.items() if not name.startswith("RESLEDGER_")}
     workers = [
-        subprocess.Popen([*command, str(port)], stderr=subprocess.PIPE, text=True, env=plain)
-        for port in ports
+        subprocess.Popen([*command, str(port)], stderr=subprocess.PIPE, text=True) for port in ports
     ]
     try:
         for worker in workers:

@@ -56,10 +56,14 @@ def main() -> None:
         status = error.exit_code
     except (click.Abort, KeyboardInterrupt):
         status = _INTERRUPTED
-    except BrokenPipeError:
+    except OSError as error:
+        if not isinstance(error, BrokenPipeError):
+            place = f"{error.filename}: " if error.filename else ""
+            click.echo(printable(f"resledger: {place}{error.strerror or error}"), err=True)
+        # Or Python would try the rest of the output again on its way out.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 1
-    except (LedgerError, BrokerError, OSError) as error:
+    except (LedgerError, BrokerError) as error:
         click.echo(f"resledger: {printable(str(error))}", err=True)
         status = 2 if isinstance(error, BadInput) else 1
     sys.exit(status)

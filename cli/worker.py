@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from functools import partial
 from typing import Any
 
 import click
@@ -10,6 +11,7 @@ from resledger.cli import options
 from resledger.cli.output import PrintableFormatter
 from resledger.streams.address import Kafka, LogAddress, parse_log
 from resledger.streams.log import open_log
+from resledger.streams.secrets import api_token
 
 logger = logging.getLogger(__name__)
 
@@ -45,12 +47,16 @@ logger = logging.getLogger(__name__)
     envvar="RESLEDGER_SESSION_TIMEOUT",
     help="How long a silent worker keeps its partitions.",
 )
+@click.option(
+    "--no-auth", is_flag=True, help="Serve anyone who can connect, without RESLEDGER_TOKEN."
+)
 @options.partitions_option
 @click.option("--verbose", is_flag=True, help="Also log what Faust and the Kafka client do.")
 def worker(address: LogAddress, partitions: int | None, verbose: bool, **settings: Any) -> None:
     """Fold a log and serve the table API.
 
     On Kafka, start more workers on the same namespace to share its partitions.
+    Any --host but loopback needs a bearer token, in RESLEDGER_TOKEN or RESLEDGER_TOKEN_FILE.
 
     \b
     Examples:
@@ -67,14 +73,16 @@ def worker(address: LogAddress, partitions: int | None, verbose: bool, **setting
 
 
 async def _run(address: LogAddress, partitions: int | None, asked: dict[str, Any]) -> None:
+    from resledger.api.access import Access
     from resledger.api.server import add_routes
     from resledger.streams.worker import Settings, claim_port, run_alone
 
+    access = Access.for_host(asked["host"], api_token(), asked.pop("no_auth"))
     settings = Settings(**{**asked, "port": claim_port(asked["host"], asked["port"])})
     run = run_alone
     if isinstance(address, Kafka):
         from resledger.streams.faust_app import run_in_group as run
     async with open_log(address, write=True, partitions=partitions) as log:
         logger.info("Folding %s. The tables are at %s/v1/tables", address, settings.url)
-        await run(log, settings, add_routes, options.stop_on_signal())
+        await run(log, settings, partial(add_routes, access=access), options.stop_on_signal())
     logger.info("Stopped.")

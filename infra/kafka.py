@@ -8,7 +8,7 @@ import socket
 import subprocess
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -68,15 +68,23 @@ def _run(command: list[str], folder: str | None = None) -> str:
 
 
 class LocalKafka:
-    """A broker that keeps its data in `folder`, and finds it there when started again."""
+    """A broker that keeps its data in `folder`, and finds it there when started again.
+
+    `settings` go into server.properties. Any `listeners` among them are added to the plain one.
+    """
 
     def __init__(
-        self, folder: Path, port: int = 0, settings: Mapping[str, str] | None = None
+        self,
+        folder: Path,
+        port: int = 0,
+        settings: Mapping[str, str] | None = None,
+        format_options: Sequence[str] = (),
     ) -> None:
         self.port = port or free_port()
         self.server = f"127.0.0.1:{self.port}"
         self._folder = folder.absolute()
         self._settings = settings or {}
+        self._format_options = format_options
         self._process: subprocess.Popen[bytes] | None = None
 
     def __enter__(self) -> Self:
@@ -97,7 +105,7 @@ class LocalKafka:
         properties.write_text(self._properties(), "ascii")
         if not (self._folder / "data" / "meta.properties").exists():
             storage = ["kafka.tools.StorageTool", "format", "-t", uuid.uuid4().hex[:21] + "A"]
-            _run([*java, *storage, "-c", properties.name], str(self._folder))
+            _run([*java, *storage, "-c", properties.name, *self._format_options], str(self._folder))
         with (self._folder / "broker.log").open("wb") as log:
             self._process = subprocess.Popen(
                 [*java, "kafka.Kafka", properties.name],
@@ -137,10 +145,10 @@ class LocalKafka:
 
     def _properties(self) -> str:
         controller = f"127.0.0.1:{free_port()}"
+        listeners = f"PLAINTEXT://{self.server}", self._settings.get("listeners")
         settings = {
             "process.roles": "broker,controller",
             "node.id": "1",
-            "listeners": f"PLAINTEXT://{self.server},CONTROLLER://{controller}",
             "controller.listener.names": "CONTROLLER",
             "controller.quorum.voters": f"1@{controller}",
             "log.dirs": "data",
@@ -151,5 +159,6 @@ class LocalKafka:
             "transaction.state.log.num.partitions": "1",
             "group.initial.rebalance.delay.ms": "0",
             **self._settings,
+            "listeners": ",".join([*filter(None, listeners), f"CONTROLLER://{controller}"]),
         }
         return "".join(f"{name}={value}\n" for name, value in settings.items())

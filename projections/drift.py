@@ -13,13 +13,21 @@ from resledger.projections import rules
 from resledger.projections.causes import Case, Reading, Suspect, explain
 from resledger.projections.clues import Trail
 from resledger.projections.pool import Pool
-from resledger.schemas.events import MAX_LONG, Basis, PoolReported, Round, WorkerEvent
+from resledger.schemas.events import (
+    MAX_LONG,
+    MAX_RESOURCES,
+    Basis,
+    PoolReported,
+    Round,
+    WorkerEvent,
+)
 from resledger.schemas.rows import Episode, EventRef, Explanation
 from resledger.schemas.times import as_datetime
 
 KEPT_EPISODES: Final = 1000  # Of those that have ended, per partition.
 KEPT_CLUES: Final = 4096  # Per worker.
 KEPT_CLUES_UNTIL_REPORTED: Final = 64  # Most workers that have had no report never will.
+_GAUGES_PER_WORKER: Final = 2 * MAX_RESOURCES  # Every event updates each of them.
 _KEPT_READINGS: Final = 16
 _LISTED_EXPLANATIONS: Final = 10
 
@@ -210,6 +218,9 @@ class Drift:
         for resource, reported in report.in_use.items():
             gauge = gauges.get(resource)
             beyond_lag = gauge is not None and not gauge.low <= reported <= gauge.high
+            if gauge is None and len(watch.gauges) >= _GAUGES_PER_WORKER:
+                pool.counts["ignored-figure-too-many"] += 1
+                continue
             if gauge is None:
                 watch.gauges.append(gauge := Gauge(resource, report.basis, Reading(-1, {})))
             reading = Reading(offset, differences, beyond_lag, reported == MAX_LONG)

@@ -25,7 +25,8 @@ class Job(Struct, gc=False):
         charge = self.reserved
         for resource, sample in self.samples.items():
             if sample > charge.get(resource, 0):
-                charge = {**charge, resource: sample}
+                charge = dict(charge) if charge is self.reserved else charge
+                charge[resource] = sample
         return charge
 
 

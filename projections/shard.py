@@ -30,6 +30,7 @@ class Shard:
         self.counts: Counter[str] = Counter()
         self.rounds: dict[tuple[datetime, int], RoundRow] = {}
         self.findings: deque[FindingRow] = deque(maxlen=KEPT_FINDINGS)
+        self.corrections = 0  # By this process.
         self.touched: set[str] = set()  # Workers whose pool may have changed. Readers empty it.
 
     def apply(self, offset: int, event: WorkerEvent | Round) -> rules.Refusal:
@@ -77,6 +78,7 @@ class Shard:
         if derived:
             self.pools[name] = Pool(deepcopy(derived.worker), derived.in_use, self.counts)
         self.touched.add(name)
+        self.corrections += 1
         kind, jobs, detail = _describe(pool, derived or Derived(Worker()))
         self.findings.append(
             FindingRow(

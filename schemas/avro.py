@@ -135,6 +135,8 @@ def encode(event: Event) -> bytes:
 
 
 def decode(record: bytes | None) -> Event:
+    if record and len(record) > MAX_RECORD_BYTES:
+        raise InvalidEvent(f"the record is over {MAX_RECORD_BYTES:,} bytes", "too-large")
     name, fields = unpack(record)
     kind = EVENT_TYPES.get(name)
     if kind is None:

@@ -81,6 +81,17 @@ class EmbeddedLog:
     async def emit(self, output: Output, messages: Sequence[Message]) -> None:
         await self._call(lambda: self._emit(output, messages))
 
+    async def claim(self, partition: int) -> None:
+        """There is one partition, and it never changes hands."""
+
+    async def emit_claimed(
+        self, partition: int, outputs: Mapping[Output, Sequence[Message]]
+    ) -> bool:
+        for output, messages in outputs.items():
+            if messages:
+                await self.emit(output, messages)
+        return True
+
     async def read_output(self, output: Output) -> dict[bytes, bytes]:
         query = "SELECT key, value FROM outputs WHERE output = ?"
         return await self._call(lambda: dict(self._db.execute(query, [output])))

@@ -7,6 +7,8 @@ and hands whole batches to the fold agent. Offsets live in checkpoints, never in
 """
 
 import asyncio
+import logging
+import uuid
 from collections.abc import Mapping
 from tempfile import TemporaryDirectory
 from typing import Any, Final, cast
@@ -14,20 +16,26 @@ from typing import Any, Final, cast
 import faust
 from faust.web.base import BlueprintManager
 
-from resledger.schemas.errors import LedgerError
-from resledger.streams import checkpoints
+from resledger.schemas.errors import LedgerError, Unreachable
+from resledger.streams import checkpoints, kafka_group
 from resledger.streams.address import Kafka
+from resledger.streams.commit import Committer
+from resledger.streams.kafka_client import patiently, plain_errors, security
+from resledger.streams.kafka_log import KafkaLog
 from resledger.streams.log import Batch, Log
 from resledger.streams.node import Node
 from resledger.streams.worker import AddRoutes, Settings, first_to_end, work
+
+logger = logging.getLogger(__name__)
 
 _TEN_YEARS: Final = 10 * 365 * 24 * 3600
 _STOP_SECONDS: Final = 10
 
 
 class _TableShelf:
-    def __init__(self, table: Any) -> None:
+    def __init__(self, table: Any, address: Kafka) -> None:
         self._table = table
+        self._address = address
 
     async def take(self, partition: int) -> dict[bytes, bytes]:
         # Taken out of the store, which would otherwise hold a second copy of the state.
@@ -38,7 +46,8 @@ class _TableShelf:
     async def put(self, partition: int, records: Mapping[bytes, bytes | None]) -> None:
         # Each is awaited: with `table[key] = value`, a failed write is only logged.
         for key, value in records.items():
-            await asyncio.shield(self._table.send_changelog(partition, key, value))
+            async with patiently(self._address):
+                await asyncio.shield(self._table.send_changelog(partition, key, value))
 
 
 class _Member:
@@ -47,6 +56,7 @@ class _Member:
     def __init__(self, app: Any, address: Kafka, node: Node, settings: Settings) -> None:
         self.failed: asyncio.Future[None] = asyncio.Future()
         self._app = app
+        self._address = address
         self._node = node
         self._settings = settings
         self._control = address.topic("control")
@@ -57,7 +67,8 @@ class _Member:
         raw = {"key_type": bytes, "value_type": bytes, "partitions": node.log.partitions}
         changelog = app.topic(self._changelog, acks=False, allow_empty=True, **raw)
         table = app.Table("checkpoints", changelog_topic=changelog, recovery_buffer_size=8, **raw)
-        self._shelf = _TableShelf(table)
+        self._shelf = _TableShelf(table, address)
+        self.committer = Committer(node, self._shelf)
         app.agent(app.topic(self._control, **raw), name="membership")(self._membership)
         app.agent(self._batches, name="fold")(self._fold)
         app.on_partitions_revoked.connect(self._on_revoked)
@@ -86,16 +97,28 @@ class _Member:
     async def _work(self, earlier: asyncio.Task[None] | None) -> None:
         if earlier:
             await asyncio.wait([earlier])
-        assignor = self._app.assignor
+        node, assignor = self._node, self._app.assignor
         mine = {tp.partition for tp in assignor.assigned_actives() if tp.topic == self._control}
-        self._node.owners = {
+        owners = {
             partition: url
             for url, topics in assignor.tables_metadata().items()
             for partition in topics.get(self._changelog, ())
             if partition not in mine
         }
-        await self._node.adopt(mine, self._shelf)
-        await work(self._node, self._hand_over, self._settings)
+        while True:
+            try:
+                await cast(KafkaLog, node.log).drop_claims()
+                node.owners = owners
+                await node.adopt(mine, self._shelf)
+                await first_to_end(
+                    work(node, self._hand_over, self.committer, self._settings),
+                    kafka_group.keep_checking(node, self._address),
+                    kafka_group.show_progress(node, self._address),
+                )
+            except Unreachable as error:
+                logger.warning("Trying again: %s.", error)
+                node.suspend()
+                await asyncio.sleep(2)
 
     async def _hand_over(self, batch: Batch) -> None:
         # Faust logs an agent's failure and carries on. So the agent sends back its task, which
@@ -124,10 +147,24 @@ class _Member:
             self.failed.set_exception(error)
 
 
+def _credentials() -> Any:
+    options = security()
+    if "sasl_mechanism" in options:
+        return faust.SASLCredentials(
+            username=options["sasl_plain_username"],
+            password=options["sasl_plain_password"],
+            mechanism=options["sasl_mechanism"],
+            ssl_context=options["ssl_context"],
+        )
+    return faust.SSLCredentials(options["ssl_context"]) if options["ssl_context"] else None
+
+
 def _create_app(address: Kafka, partitions: int, settings: Settings, scratch: str) -> Any:
     app = faust.App(
         address.topic("workers"),
         broker=[f"kafka://{server}" for server in address.servers],
+        broker_client_id=f"resledger-{uuid.uuid4().hex[:12]}",
+        broker_credentials=_credentials(),
         store="memory://",
         key_serializer="raw",
         value_serializer="raw",
@@ -153,22 +190,26 @@ def _create_app(address: Kafka, partitions: int, settings: Settings, scratch: st
 async def run_in_group(
     log: Log, settings: Settings, add_routes: AddRoutes, stop: asyncio.Event
 ) -> None:
-    address, node = cast(Kafka, log.address), Node(log, settings.checkpoint_seconds)
+    address, node = cast(Kafka, log.address), Node(log)
+    node.lease(0)
     with TemporaryDirectory(prefix="resledger-") as scratch:
         app = _create_app(address, log.partitions, settings, scratch)
         member = _Member(app, address, node, settings)
         add_routes(app.web.web_app, node)
 
         async def run_faust() -> None:
-            await app.start()
+            with plain_errors(address):
+                await app.start()
             await app.wait_until_stopped()
             raise LedgerError(f"Faust stopped: {app.crash_reason!r}")
 
-        running = asyncio.ensure_future(run_faust())
+        name, seconds = app.conf.broker_client_id, settings.session_seconds
+        lease = kafka_group.keep_lease(node, address, name, seconds)
+        running = asyncio.ensure_future(first_to_end(run_faust(), lease))
         try:
             await first_to_end(asyncio.shield(running), member.failed, stop.wait())
             await member.leave()
-            await node.commit()
+            await member.committer.commit()
         finally:
             await member.leave()
             running.cancel()

@@ -21,7 +21,7 @@ MAX_LINE_BYTES: Final = 64 << 20
 
 _DAMAGE: Final = (
     EOFError, LookupError, ValueError, TypeError, OverflowError, MemoryError, RecursionError,
-    SchemaParseException, UnknownType, zlib.error,
+    SchemaParseException, UnknownType, zlib.error, AttributeError, msgspec.DecodeError,
 )  # fmt: skip
 
 
@@ -41,6 +41,8 @@ def event_of_line(line: bytes) -> Event:
         raise InvalidEvent(f"the line is longer than {MAX_LINE_BYTES >> 20} MiB", "too-large")
     if line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise InvalidEvent("the text is UTF-16: save it as UTF-8", "undecodable")
+    if line.lstrip(codecs.BOM_UTF8 + b" ").startswith(b"["):
+        raise InvalidEvent("expected one JSON object per line, not an array: try jq -c '.[]'")
     event = parse_line(line.removeprefix(codecs.BOM_UTF8))
     check_date(event, now())
     return event
@@ -65,15 +67,20 @@ def _full_name(name: str) -> str:
 
 
 def read_avro(stream: BinaryIO) -> Iterator[tuple[int, Event]]:
-    kinds = {_full_name(name): kind for name, kind in EVENT_TYPES.items()}
+    known = {to_parsing_canonical_form(one.definition): one for one in avro.all_schemas().values()}
     number = 1
     try:
         records: Any = fastavro.reader(stream, return_record_name=True)
-        union = isinstance(records.writer_schema, list)
+        written = msgspec.json.decode(records.metadata["avro.schema"])
+        union, kinds = isinstance(written, list), {}
+        # Checked before any record is read: a foreign schema can make a few bytes take for ever.
+        for branch in written if union else [written]:
+            schema = known.get(to_parsing_canonical_form(branch))
+            if schema is None or schema.name not in EVENT_TYPES:
+                raise BadInput("the file's schema is not one of resledger's event schemas")
+            kinds[_full_name(schema.name)] = EVENT_TYPES[schema.name]
         for record in records:
-            name, fields = record if union else (records.writer_schema["name"], record)
-            if name not in kinds:
-                raise InvalidEvent(f"{name!r:.60} is not an event", "unknown-schema")
+            name, fields = record if union else (next(iter(kinds)), record)
             event = from_fields(kinds[name], with_times(fields, _as_micros))
             check_date(event, now())
             yield number, event

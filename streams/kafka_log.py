@@ -1,33 +1,48 @@
 """The log on Kafka: the topics NAMESPACE.events and NAMESPACE.topology."""
 
 import asyncio
-from collections import defaultdict
+import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping, Sequence
-from contextlib import aclosing, asynccontextmanager, suppress
+from contextlib import aclosing, asynccontextmanager
 from typing import Any, Final
 
-from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
+from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.errors import OffsetOutOfRangeError
 
 from resledger.projections.ledger import TOPOLOGY
-from resledger.schemas.errors import LedgerError
+from resledger.schemas.errors import LedgerError, Unreachable
 from resledger.streams import kafka_topics
 from resledger.streams.address import Kafka, LogAddress
-from resledger.streams.kafka_client import client_options, plain_errors
+from resledger.streams.kafka_client import PATIENCE_SECONDS, client_options, patiently, plain_errors
+from resledger.streams.kafka_writer import Writer
 from resledger.streams.log import Batch, Message, Output
 from resledger.streams.position import Position
 
+logger = logging.getLogger(__name__)
+
 _BATCH_RECORDS: Final = 2000
-_PATIENCE_SECONDS: Final = 60  # aiokafka retries for ever, and someone should hear of that.
 
 
 class KafkaLog:
-    def __init__(self, address: Kafka, partitions: int, producer: Any) -> None:
+    def __init__(self, address: Kafka, partitions: int) -> None:
         self.address: LogAddress = address
         self.partitions = partitions
         self._kafka = address
-        self._producer = producer
-        self._sending = asyncio.Lock()  # Keeps concurrent callers' messages in call order.
+        self._writer: Writer
+        self._claims: dict[int, Writer] = {}
+
+    async def start_writing(self) -> None:
+        self._writer = Writer(self._kafka)
+        await self._writer.start()
+
+    async def close(self) -> None:
+        await self.drop_claims()
+        if hasattr(self, "_writer"):
+            await self._writer.stop()
+
+    async def drop_claims(self) -> None:
+        claims, self._claims = self._claims, {}
+        await asyncio.gather(*(writer.stop() for writer in claims.values()))
 
     async def ends(self) -> Position:
         return await self._ends(self._places([*range(self.partitions), TOPOLOGY]))
@@ -38,10 +53,32 @@ class KafkaLog:
         return self._read(self._places(start), start, end)
 
     async def append(self, messages: Sequence[Message]) -> Position:
-        return await self._send(self._places({message[0] for message in messages}), messages)
+        return await self._writer.send(self._places({message[0] for message in messages}), messages)
 
     async def emit(self, output: Output, messages: Sequence[Message]) -> None:
-        await self._send(self._output_places(output), messages)
+        await self._writer.send(self._output_places(output), messages)
+
+    async def claim(self, partition: int) -> None:
+        if partition not in self._claims:
+            writer = Writer(self._kafka, self._kafka.topic(f"owner-{partition}"))
+            await writer.start()
+            self._claims[partition] = writer
+
+    async def emit_claimed(
+        self, partition: int, outputs: Mapping[Output, Sequence[Message]]
+    ) -> bool:
+        writer = self._claims.pop(partition)
+        try:
+            async with writer.transaction():
+                for output, messages in outputs.items():
+                    await writer.send(self._output_places(output), messages)
+            self._claims[partition] = writer
+        except LedgerError as error:
+            logger.warning("The rows of partition %d were not published: %s.", partition, error)
+        finally:
+            if partition not in self._claims:
+                await writer.stop()
+        return partition in self._claims
 
     async def read_output(self, output: Output) -> dict[bytes, bytes]:
         places = self._output_places(output)
@@ -82,7 +119,7 @@ class KafkaLog:
                 await consumer.stop()
 
     async def _ends(self, places: Mapping[int, Any]) -> Position:
-        async with self._consumer() as consumer:
+        async with self._consumer() as consumer, patiently(self._kafka):
             await consumer.topics()
             ends = await consumer.end_offsets(list(places.values()))
         return Position({partition: ends[place] for partition, place in places.items()})
@@ -114,8 +151,8 @@ class KafkaLog:
                         del reached[partition]
                     yield Batch(partition, records, offset)
                     progressed_at = clock()
-                if end is not None and clock() - progressed_at > _PATIENCE_SECONDS:
-                    raise LedgerError(f"{self._kafka} sent nothing for {_PATIENCE_SECONDS} s")
+                if end is not None and clock() - progressed_at > PATIENCE_SECONDS:
+                    raise Unreachable(f"{self._kafka} sent nothing for {PATIENCE_SECONDS} s")
 
     async def _fetch(self, consumer: Any) -> Any:
         try:
@@ -128,67 +165,20 @@ class KafkaLog:
                 "No right answer can be derived without them: restore the log from a backup"
             ) from None
 
-    async def _send(self, places: Mapping[int, Any], messages: Sequence[Message]) -> Position:
-        by_partition = defaultdict(list)
-        for message in messages:
-            by_partition[message[0]].append(message)
-        try:
-            with plain_errors(self._kafka):
-                async with asyncio.timeout(_PATIENCE_SECONDS):
-                    async with self._sending:
-                        receipts = {
-                            partition: await self._enqueue(places[partition], some)
-                            for partition, some in by_partition.items()
-                        }
-                    await asyncio.gather(*(one for some in receipts.values() for one in some))
-        except TimeoutError:
-            raise LedgerError(
-                f"{self._kafka} did not acknowledge a write within {_PATIENCE_SECONDS} s. "
-                "It may or may not have been stored"
-            ) from None
-        return Position({p: some[-1].result().offset + 1 for p, some in receipts.items()})
-
-    async def _enqueue(self, place: Any, messages: Sequence[Message]) -> list[asyncio.Future[Any]]:
-        """Hand messages to the producer, and return a receipt for each Kafka batch."""
-        receipts = []
-        batch = self._producer.create_batch()
-        for _, key, value in messages[:-1]:
-            if batch.append(key=key, value=value, timestamp=None) is None:
-                receipts.append(await self._send_batch(batch, place))
-                batch = self._producer.create_batch()
-                batch.append(key=key, value=value, timestamp=None)
-        if batch.record_count():
-            receipts.append(await self._send_batch(batch, place))
-        # The last goes singly, because its receipt then has its own offset, and because
-        # concurrent callers with one event each can then share a batch.
-        _, key, value = messages[-1]
-        receipts.append(await self._producer.send(place.topic, value, key, place.partition))
-        return receipts
-
-    async def _send_batch(self, batch: Any, place: Any) -> Any:
-        return await self._producer.send_batch(batch, place.topic, partition=place.partition)
-
 
 @asynccontextmanager
 async def open_kafka(
     address: Kafka, write: bool, partitions: int | None
 ) -> AsyncIterator[KafkaLog]:
-    with plain_errors(address):
-        if not write:
-            yield KafkaLog(address, await kafka_topics.count_partitions(address), None)
-            return
-        count = await kafka_topics.prepare(address, partitions)
-        producer = AIOKafkaProducer(
-            **client_options(address),
-            enable_idempotence=True,
-            compression_type="lz4",
-            max_batch_size=256 << 10,
-            max_request_size=kafka_topics.MAX_OUTPUT_BYTES,
-        )
-        try:
-            await producer.start()
-            yield KafkaLog(address, count, producer)
-        finally:
-            # Callers have awaited their writes, so this waits only if the broker is gone.
-            with suppress(TimeoutError):
-                await asyncio.wait_for(producer.stop(), 5)
+    async with patiently(address):
+        if write:
+            count = await kafka_topics.prepare(address, partitions)
+        else:
+            count = await kafka_topics.count_partitions(address)
+    log = KafkaLog(address, count)
+    try:
+        if write:
+            await log.start_writing()
+        yield log
+    finally:
+        await log.close()

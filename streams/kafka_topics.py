@@ -85,12 +85,30 @@ async def prepare(address: Kafka, partitions: int | None) -> int:
     return _check_counts(address, topics)
 
 
+async def check(address: Kafka, partitions: int) -> None:
+    """Refuse topics that are no longer as `prepare` left them. Changes nothing."""
+    async with admin_client(address) as admin:
+        topics = await _describe(admin, address)
+        if missing := [address.topic(name) for name in _REQUIRED if name not in topics]:
+            raise LedgerError(f"{', '.join(missing)} was deleted while the worker ran")
+        await _check_settings(admin, address, topics)
+    _check_counts(address, topics, partitions)
+
+
+async def members(admin: Any, address: Kafka) -> list[str]:
+    """The client ids of the namespace's running workers."""
+    (response,) = await admin.describe_consumer_groups([address.topic("workers")])
+    code, *_, found = response.groups[0][:6]
+    if code:
+        raise for_code(code)()
+    return [member[1] for member in found]
+
+
 async def recreate(address: Kafka, names: Sequence[str]) -> None:
     """Delete these topics and create them empty, unless the namespace has a running worker."""
     async with admin_client(address) as admin:
-        (response,) = await admin.describe_consumer_groups([address.topic("workers")])
-        if members := response.groups[0][5]:
-            raise LedgerError(f"{address} has running workers ({len(members)}): stop them first")
+        if running := await members(admin, address):
+            raise LedgerError(f"{address} has running workers ({len(running)}): stop them first")
         deleted = await admin.delete_topics([address.topic(name) for name in names])
         for topic, code in deleted.topic_error_codes:
             if code:
@@ -160,14 +178,15 @@ async def _check_settings(admin: Any, address: Kafka, topics: Topics) -> None:
         )
 
 
-def _check_counts(address: Kafka, topics: Topics) -> int:
-    count = len(topics["events"])
+def _check_counts(address: Kafka, topics: Topics, count: int | None = None) -> int:
+    # Nobody has a reason to add partitions to the control topic, so it remembers the count.
+    count = count or len(topics.get("control") or topics["events"])
     for name, layout in topics.items():
         expected = 1 if name == "topology" else count
         if len(layout) != expected:
             raise LedgerError(
-                f"the partition count has changed: {address.topic(name)} has {len(layout)} and "
-                f"{address.topic('events')} has {count}, so a worker's events may no longer be in "
-                "one order. Publish to a new namespace"
+                f"the partition count has changed: {address.topic(name)} has {len(layout)} and not "
+                f"{expected}, so a worker's events may no longer be in one order. "
+                "Publish to a new namespace"
             )
     return count

@@ -53,6 +53,14 @@ class Log(Protocol):
     async def emit(self, output: Output, messages: Sequence[Message]) -> None:
         """Write to an output. A message with no value deletes its key."""
 
+    async def claim(self, partition: int) -> None:
+        """Become the one writer of a partition's rows, unless this already is."""
+
+    async def emit_claimed(
+        self, partition: int, outputs: Mapping[Output, Sequence[Message]]
+    ) -> bool:
+        """Write rows, unless a later claim has shut this one out. Returns whether it did."""
+
     async def read_output(self, output: Output) -> dict[bytes, bytes]:
         """The latest value of each key in an output."""
 

@@ -1,6 +1,8 @@
 """The records of the output topics. Keys are stable, so a repeat after a restart is harmless."""
 
 from datetime import datetime
+from itertools import islice
+from typing import Final
 
 import msgspec
 from msgspec.structs import asdict
@@ -13,6 +15,10 @@ from resledger.schemas.rows import Episode, Rejected
 from resledger.schemas.times import micros
 from resledger.streams.log import Message
 
+# However many resources a worker's jobs name between them, its row must fit in a record.
+_RESOURCES_PER_RECORD: Final = 1024
+_KEPT_OF_A_REJECTION: Final = 4 << 20
+
 
 def pool_message(shard: Shard, name: str) -> Message:
     pool = shard.pools.get(name)
@@ -20,7 +26,8 @@ def pool_message(shard: Shard, name: str) -> Message:
         return shard.partition, name.encode(), None
     fields = asdict(pool_row(name, pool))
     for figure in "in_use", "reserved":
-        fields[figure] = {resource: saturate(amount) for resource, amount in fields[figure].items()}
+        amounts = islice(fields[figure].items(), _RESOURCES_PER_RECORD)
+        fields[figure] = {resource: saturate(amount) for resource, amount in amounts}
     return shard.partition, name.encode(), avro.pack("pool", {**fields, "offset": shard.offset})
 
 
@@ -35,4 +42,7 @@ def rejection_message(rejected: Rejected) -> Message:
     if stream is None:  # Lines of input are numbered from 1 in every run.
         stream = micros(rejected.received_at)
     key = f"{rejected.source}/{stream}/{rejected.offset}".encode()
-    return rejected.log_partition or 0, key, avro.pack("rejected", asdict(rejected))
+    fields = asdict(rejected)
+    for part in "key", "value":
+        fields[part] = fields[part] and fields[part][:_KEPT_OF_A_REJECTION]
+    return rejected.log_partition or 0, key, avro.pack("rejected", fields)

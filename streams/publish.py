@@ -21,7 +21,6 @@ from resledger.streams.source import FileSource, LogSource
 logger = logging.getLogger(__name__)
 
 _BATCH: Final = 10_000
-_KEPT_OF_A_BAD_LINE: Final = 8 << 20
 
 
 class Published(NamedTuple):
@@ -43,6 +42,7 @@ async def publish_file(source: FileSource, sink: Sink) -> Published:
             if len(prepared) >= _BATCH:
                 marshal.dump(marshal.dumps(prepared), spool)
                 prepared, batches = [], batches + 1
+                await asyncio.sleep(0)  # Ctrl-C is a cancellation, which needs an await to land.
         spool.seek(0)
         for _ in range(batches):
             await sink.append(marshal.loads(marshal.load(spool)))
@@ -65,6 +65,7 @@ class _Batcher:
     async def flush(self) -> None:
         prepared, self._prepared = self._prepared, []
         await self._sink.append(prepared)
+        await asyncio.sleep(0)
 
 
 async def publish_events(events: Iterable[Event], sink: Sink) -> Published:
@@ -110,8 +111,7 @@ async def follow(stream: BinaryIO, sink: Sink, stop: asyncio.Event) -> Published
 
 
 def _rejection(number: int, line: bytes, error: InvalidEvent) -> Rejected:
-    kept = line[:_KEPT_OF_A_BAD_LINE]
-    return Rejected("stdin", None, number, error.reason, str(error), as_datetime(now()), None, kept)
+    return Rejected("stdin", None, number, error.reason, str(error), as_datetime(now()), None, line)
 
 
 class _Arrivals:

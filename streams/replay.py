@@ -1,10 +1,11 @@
 """Folding a source from its beginning, whole or as of some moment."""
 
-from collections.abc import AsyncGenerator, Collection
+from collections.abc import AsyncGenerator, Callable, Collection
 from contextlib import aclosing
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from resledger.projections.ledger import Ledger
+from resledger.projections.rules import Refusal
 from resledger.projections.shard import Shard
 from resledger.projections.topology import Topology
 from resledger.schemas.errors import BadInput
@@ -20,12 +21,17 @@ class Moment(NamedTuple):
     round: int | None = None
 
 
-def fold_batch(part: Shard | Topology, batch: Decoded) -> None:
-    apply = part.apply
+def fold_batch(part: Shard | Topology, batch: Decoded) -> int:
+    """Fold a batch, and return how many of its events were applied."""
+    if batch.events and batch.events[0][0] < part.offset:
+        raise AssertionError(f"offset {batch.events[0][0]} of {batch.partition} is already folded")
+    apply: Callable[[int, Any], Refusal] = part.apply  # Decoding checked each event's place.
+    applied = 0
     for offset, event in batch.events:
-        apply(offset, event)  # type: ignore[arg-type]  # Decoding checked the event's place.
+        applied += apply(offset, event) is None
     part.counts.update(f"rejected-{rejected.reason}" for rejected in batch.rejected)
     part.offset = batch.end
+    return applied
 
 
 async def replay(

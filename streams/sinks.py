@@ -81,7 +81,8 @@ def _appending(path: Path) -> Iterator[BinaryIO]:
     try:
         with path.open("a+b") as stream:
             yield stream
-    except OSError:
+    except OSError as error:
+        error.filename = path
         if path.is_file():
             os.truncate(path, size)  # Half an event would make the whole file unreadable.
         raise

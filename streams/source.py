@@ -1,5 +1,6 @@
 """Reading a file or a log as events, as far as it reached when it was opened."""
 
+import asyncio
 import shutil
 import sys
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Iterator
@@ -90,6 +91,7 @@ class FileSource:
                 ends[lane] += 1
             for lane, events in lanes.items():
                 yield Decoded(lane, events, [], ends[lane])
+            await asyncio.sleep(0)  # Ctrl-C is a cancellation, which needs an await to land.
 
 
 @asynccontextmanager

@@ -14,6 +14,7 @@ from resledger.schemas.errors import LedgerError
 from resledger.schemas.events import Round
 from resledger.schemas.times import SECOND, Micros, now
 from resledger.streams.address import Embedded
+from resledger.streams.commit import Committer
 from resledger.streams.embedded_log import worker_lock
 from resledger.streams.log import Batch, Log
 from resledger.streams.node import Node
@@ -63,7 +64,9 @@ async def first_to_end(*duties: Awaitable[object]) -> None:
         task.result()
 
 
-async def work(node: Node, fold: Callable[[Batch], Awaitable[None]], settings: Settings) -> None:
+async def work(
+    node: Node, fold: Callable[[Batch], Awaitable[None]], committer: Committer, settings: Settings
+) -> None:
     """Fold, commit and mark rounds for the node's partitions, until cancelled."""
 
     async def read() -> None:
@@ -71,8 +74,8 @@ async def work(node: Node, fold: Callable[[Batch], Awaitable[None]], settings: S
             async for batch in batches:
                 await fold(batch)
 
-    duties = [read(), node.commit_for_ever()]
-    if settings.round_seconds and node.owns(0):
+    duties = [read(), committer.run(settings.checkpoint_seconds)]
+    if settings.round_seconds and 0 in node.held:
         duties.append(_mark_rounds(node.log, round(settings.round_seconds * SECOND)))
     await first_to_end(*duties)
 
@@ -100,7 +103,8 @@ async def run_alone(
     log: Log, settings: Settings, add_routes: AddRoutes, stop: asyncio.Event
 ) -> None:
     """The worker for an embedded log: one process, and no group to join."""
-    node = Node(log, settings.checkpoint_seconds)
+    node, shelf = Node(log), _LogShelf(log)
+    committer = Committer(node, shelf)
     application = web.Application()
     add_routes(application, node)
     runner = web.AppRunner(application, access_log=None, shutdown_timeout=1)
@@ -108,12 +112,12 @@ async def run_alone(
 
     async def serve() -> None:
         with worker_lock(cast(Embedded, log.address).path):
-            await node.adopt([0], _LogShelf(log))
-            await work(node, node.fold, settings)
+            await node.adopt([0], shelf)
+            await work(node, node.fold, committer, settings)
 
     try:
         await web.TCPSite(runner, settings.host, settings.port).start()
         await first_to_end(serve(), stop.wait())
-        await node.commit()
+        await committer.commit()
     finally:
         await runner.cleanup()

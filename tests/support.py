@@ -75,11 +75,12 @@ async def eventually(check, seconds=60):
 
 
 class Worker:
-    def __init__(self, log, folder, arguments, port=None, **options):
+    def __init__(self, log, folder, arguments, port=None, crash=None, **options):
         self.port = port or free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self._output = folder / f"worker-{self.port}-{time.time_ns()}.log"
-        command = [*RESLEDGER, "worker", "--from", log, "--port", self.port, *arguments]
+        program = [sys.executable, ROOT / "tests" / "crashing.py", crash] if crash else RESLEDGER
+        command = [*program, "worker", "--from", log, "--port", self.port, *arguments]
         with self._output.open("w") as output:
             self.process = subprocess.Popen(map(str, command), stderr=output, **options)
 
@@ -124,7 +125,7 @@ class Workers:
     def __exit__(self, *_):
         for worker in self._started:
             worker.kill()
-            print(f"--- worker on port {worker.port}\n{worker.output}")
+            print(f"--- worker on port {worker.port}\n{worker.output[-3000:]}")
 
     def launch(self, log, *arguments, **options):
         worker = Worker(log, self._folder, ["--session-timeout", 6, *arguments], **options)

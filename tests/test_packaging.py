@@ -29,7 +29,9 @@ def test_a_wheel_holds_every_module_and_data_file(tmp_path):
     for name in "pyproject.toml", "README.md":
         shutil.copy(ROOT / name, tmp_path)
     for package in LAYERS:
-        shutil.copytree(ROOT / package, tmp_path / package, ignore=lambda *_: ["__pycache__"])
+        shutil.copytree(
+            ROOT / package, tmp_path / package, ignore=lambda *_: ["__pycache__", "deploy"]
+        )
     sources = {
         f"resledger/{file.relative_to(tmp_path)}"
         for package in LAYERS

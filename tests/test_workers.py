@@ -59,14 +59,14 @@ async def test_sigterm_saves_a_checkpoint_and_a_damaged_one_is_passed_over(log, 
             async with Client(worker.url) as client:
                 await client.rows(POOLS, min_position=producer.position)
             worker.stop()
-    assert f"restored at offset {ends[1]} of {ends[1]}" in worker.output
+    assert f"restored at offset {ends[1]}." in worker.output
     keys = sorted(await output(log, "checkpoints"))
     assert [int(key.split(b"/")[1]) for key in keys] == [ends[1], ends[1], ends[2], ends[2]]
     async with open_log(parse_log(log), write=True) as opened:
         await opened.emit("checkpoints", [(0, keys[2], b"rubbish")])
     worker = workers.start(log)
     assert "it is damaged" in worker.output
-    assert f"restored at offset {ends[1]} of {ends[2]}" in worker.output
+    assert f"restored at offset {ends[1]}." in worker.output
     await assert_serves_a_replay(worker.url, log, producer.position)
 
 

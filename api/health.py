@@ -1,0 +1,109 @@
+"""Liveness, readiness and Prometheus metrics, each for this worker alone."""
+
+import asyncio
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Final, get_args
+
+from aiohttp import web
+from prometheus_client import (
+    CONTENT_TYPE_PLAIN_0_0_4,
+    CollectorRegistry,
+    ProcessCollector,
+    generate_latest,
+)
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from resledger.schemas.errors import LedgerError, Reason, Unavailable
+from resledger.schemas.times import SECOND, now
+from resledger.streams.node import Node
+
+_LAG_SECONDS: Final = 3
+# Prometheus sees no increase in a series that first appears with a value.
+_ALWAYS_SHOWN: Final = dict.fromkeys(
+    ["applied", *(f"rejected-{why}" for why in get_args(Reason))], 0
+)
+
+
+def routes(node: Node) -> list[web.RouteDef]:
+    async def alive(request: web.Request) -> web.Response:
+        return web.Response(text="alive\n")
+
+    async def ready(request: web.Request) -> web.Response:
+        if obstacle := _obstacle(node):
+            raise Unavailable(obstacle)
+        return web.Response(text="ready\n")
+
+    async def metrics(request: web.Request) -> web.Response:
+        ends: Mapping[int, int] = {}
+        with suppress(TimeoutError, LedgerError):  # The rest matter most when Kafka is away.
+            ends = await asyncio.wait_for(node.log.ends(), _LAG_SECONDS)
+        registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        registry.register(_Metrics(node, ends))
+        headers = {"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
+        return web.Response(body=generate_latest(registry), headers=headers)
+
+    return [web.get("/healthz", alive), web.get("/readyz", ready), web.get("/metrics", metrics)]
+
+
+def _obstacle(node: Node) -> str | None:
+    return node.obstacle(dict.fromkeys(node.position, 0))
+
+
+class _Metrics(Collector):
+    def __init__(self, node: Node, ends: Mapping[int, int]) -> None:
+        self._node = node
+        self._ends = ends
+
+    def collect(self) -> Iterator[Metric]:
+        node = self._node
+        shards = [held.shard for held in node.held.values()]
+        lag = GaugeMetricFamily(
+            "resledger_lag_records", "Records not yet folded.", labels=["partition"]
+        )
+        for shard in shards if self._ends else ():
+            lag.add_metric(
+                [str(shard.partition)], max(0, self._ends[shard.partition] - shard.offset)
+            )
+        yield lag
+        events = CounterMetricFamily("resledger_events", "Events, by outcome.", labels=["outcome"])
+        ignored = CounterMetricFamily(
+            "resledger_amounts_ignored",
+            "Samples and reported figures, by reason.",
+            labels=["reason"],
+        )
+        for outcome, count in sorted({**_ALWAYS_SHOWN, **node.outcomes}.items()):
+            of_an_amount = outcome.startswith(("ignored-sample", "ignored-figure"))
+            (ignored if of_an_amount else events).add_metric([outcome], count)
+        yield from (events, ignored)
+        corrections = sum(shard.corrections for shard in shards)
+        yield CounterMetricFamily("resledger_rebuild_corrections", "Workers healed.", corrections)
+        workers = [pool.worker for shard in shards for pool in shard.pools.values()]
+        frozen = [worker.frozen_since for worker in workers if worker.frozen_since is not None]
+        episodes = sum(
+            run.is_episode
+            for shard in shards
+            for name in shard.pools
+            for _, run in shard.drift.open_runs(name)
+        )
+        saved_at = min((held.saved_at for held in node.held.values()), default=time.monotonic())
+        for name, meaning, value in (
+            ("ready", "1 if it can answer for its partitions.", _obstacle(node) is None),
+            ("workers", "Workers listed.", sum(worker.listed for worker in workers)),
+            ("frozen_workers", "Workers that are RECONCILING or UNAVAIL.", len(frozen)),
+            (
+                "longest_freeze_seconds",
+                "Since the oldest present freeze began.",
+                max(0, now() - min(frozen, default=now())) / SECOND,
+            ),
+            ("open_episodes", "Drift episodes not yet resolved.", episodes),
+            (
+                "checkpoint_age_seconds",
+                "Since the least recently saved partition had nothing unsaved.",
+                time.monotonic() - saved_at,
+            ),
+        ):
+            yield GaugeMetricFamily(f"resledger_{name}", meaning, value)

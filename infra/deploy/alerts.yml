@@ -1,0 +1,41 @@
+groups:
+  - name: resledger
+    rules:
+      - alert: ResledgerDrift
+        expr: sum(resledger_open_episodes) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: A scheduler's figures differ from the ledger's. Run resledger audit.
+      - alert: ResledgerLongFreeze
+        expr: max(resledger_longest_freeze_seconds) > 3600
+        labels: {severity: warning}
+        annotations:
+          summary: A cluster worker has been RECONCILING or UNAVAIL for over an hour.
+      - alert: ResledgerNotReady
+        expr: resledger_ready == 0 or absent(resledger_ready)
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Stream worker {{ $labels.instance }} cannot answer queries.
+      - alert: ResledgerLagging
+        expr: sum(resledger_lag_records) > 100000
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The stream workers are behind the log. Start more of them.
+      - alert: ResledgerRejecting
+        expr: sum(increase(resledger_events_total{outcome=~"rejected-.*"}[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: A producer sends records that are not valid events. Run resledger rejected.
+      - alert: ResledgerRebuildCorrected
+        expr: sum(increase(resledger_rebuild_corrections_total[1h])) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: The rebuild corrected the live fold, which is a fault in resledger itself.
+      - alert: ResledgerCheckpointOld
+        expr: resledger_checkpoint_age_seconds > 1800
+        labels: {severity: warning}
+        annotations:
+          summary: Stream worker {{ $labels.instance }} is not saving checkpoints.

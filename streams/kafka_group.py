@@ -1,0 +1,79 @@
+"""What a worker keeps up with the broker beside Faust: its lease, its checks and its progress."""
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+from typing import Final
+
+from aiokafka import AIOKafkaConsumer, TopicPartition
+from aiokafka.errors import KafkaError
+
+from resledger.schemas.errors import Unreachable
+from resledger.streams import kafka_topics
+from resledger.streams.address import Kafka
+from resledger.streams.kafka_client import client_options, patiently
+from resledger.streams.node import Node
+
+logger = logging.getLogger(__name__)
+
+_CHECK_SECONDS: Final = 10
+_PROGRESS_SECONDS: Final = 2
+
+
+async def keep_lease(node: Node, address: Kafka, client_id: str, session_seconds: float) -> None:
+    """Own partitions only while the broker has lately confirmed that we are in the group.
+
+    A worker that was paused or cut off has been replaced, and learns that from Faust too late.
+    """
+    seconds, lost = session_seconds / 2, False
+    while True:
+        with suppress(KafkaError, OSError, TimeoutError):
+            async with kafka_topics.admin_client(address) as admin:
+                while True:
+                    asked_at = time.monotonic()
+                    members = await asyncio.wait_for(kafka_topics.members(admin, address), seconds)
+                    member = client_id in members
+                    node.lease(asked_at + seconds * member)
+                    if lost:
+                        logger.info("Kafka answers again.")
+                    lost = False
+                    await asyncio.sleep(min(1, seconds / 4) if member else 0.1)
+        if not lost:
+            logger.warning("Kafka does not answer. Queries get 503 until it does.")
+        lost = True
+        await asyncio.sleep(0.5)
+
+
+async def keep_checking(node: Node, address: Kafka) -> None:
+    """Stop if the topics are changed under a running worker."""
+    while True:
+        await asyncio.sleep(_CHECK_SECONDS)
+        with suppress(Unreachable):
+            async with patiently(address):
+                await kafka_topics.check(address, node.log.partitions)
+            await node.check_log()
+
+
+async def show_progress(node: Node, address: Kafka) -> None:
+    """Commit offsets for Kafka's lag tools to show. Nothing reads them back."""
+    places = {
+        partition: TopicPartition(address.topic("events"), partition) for partition in node.held
+    }
+    consumer = AIOKafkaConsumer(
+        **client_options(address), group_id=address.topic("progress"), enable_auto_commit=False
+    )
+    try:
+        async with patiently(address):
+            await consumer.start()
+        consumer.assign(list(places.values()))
+        consumer.pause(*places.values())
+        while True:
+            await asyncio.sleep(_PROGRESS_SECONDS)
+            position = node.position
+            if offsets := {place: position[p] for p, place in places.items() if node.owns(p)}:
+                async with patiently(address):
+                    await consumer.commit(offsets)
+    finally:
+        with suppress(TimeoutError, KafkaError):
+            await asyncio.wait_for(consumer.stop(), 2)

@@ -1,0 +1,31 @@
+"""`resledger`, made to die at a point that a signal from outside would seldom hit."""
+
+import os
+import signal
+import sys
+
+from resledger.cli.main import main
+from resledger.projections.pool import Pool
+from resledger.streams import checkpoints, faust_app
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+point = sys.argv.pop(1)
+put, load = faust_app._TableShelf.put, checkpoints.load
+
+
+async def put_all_but_the_manifest(shelf, partition, records):
+    await put(shelf, partition, dict(list(records.items())[:-1]))
+    die()
+
+
+if point == "checkpoint":
+    faust_app._TableShelf.put = put_all_but_the_manifest
+elif point == "restore":
+    checkpoints.load = lambda *arguments: (load(*arguments), die())
+elif point == "fold":
+    Pool.release = lambda *_: 1 / 0
+main()
