@@ -18,7 +18,7 @@ def authorization(token: str | None) -> dict[str, str]:
     return {"Authorization": f"Bearer {token}"} if token else {}
 
 
-def _is_loopback(host: str | None) -> bool:
+def is_loopback(host: str | None) -> bool:
     try:
         return host == "localhost" or ip_address(host or "").is_loopback
     except ValueError:
@@ -36,7 +36,7 @@ class Access:
             raise BadInput("--no-auth contradicts RESLEDGER_TOKEN: choose one")
         if token and len(token) < _MIN_TOKEN_LENGTH:
             raise BadInput(f"RESLEDGER_TOKEN needs at least {_MIN_TOKEN_LENGTH} characters")
-        if not (token or open_to_all or _is_loopback(host)):
+        if not (token or open_to_all or is_loopback(host)):
             raise BadInput(
                 f"on {host!r} the API would show users' jobs to anyone who can connect: set "
                 "RESLEDGER_TOKEN or RESLEDGER_TOKEN_FILE, or pass --no-auth"
@@ -64,5 +64,5 @@ class Access:
             return
         # A web page can point its own domain at 127.0.0.1, and then read what is served there.
         host = request.host.rpartition(":")[0] if request.host[-1:] != "]" else ""
-        if not _is_loopback((host or request.host).strip("[]")):
+        if not is_loopback((host or request.host).strip("[]")):
             raise web.HTTPForbidden(text="without a token, only a loopback name is answered")

@@ -1,8 +1,10 @@
 """A typed client for the table API."""
 
 import asyncio
+import os
 import time
 from collections.abc import Mapping
+from datetime import datetime
 from typing import Any, Final, Self
 from urllib.parse import quote
 
@@ -10,10 +12,13 @@ import aiohttp
 import msgspec
 from yarl import URL
 
-from resledger.api.access import authorization
+from resledger.api.access import authorization, is_loopback
 from resledger.api.shapes import MAX_LIMIT, Catalog, Lookup, Page, Problem, TableInfo
-from resledger.projections.tables import R, Table
+from resledger.projections.fit import FIT
+from resledger.projections.query import R, Table
 from resledger.schemas.errors import BadInput, LedgerError, Unavailable
+from resledger.schemas.rows import FitRow
+from resledger.streams.address import Embedded, Kafka, LogAddress, parse_log
 from resledger.streams.position import Position
 from resledger.streams.secrets import api_token
 
@@ -51,8 +56,32 @@ class Client:
         await self._session.close()
 
     async def tables(self) -> list[TableInfo]:
-        catalog: Catalog = await self._get([], {}, Catalog)
+        catalog: Catalog = await self._get(["tables"], {}, Catalog)
         return catalog.tables
+
+    async def log_address(self) -> LogAddress:
+        """The service's log, if it is safe to open on the service's word."""
+        catalog: Catalog = await self._get(["tables"], {}, Catalog)
+        address = parse_log(catalog.log)
+        # A path on another machine may be another file here, and credentials go only where asked.
+        elsewhere = isinstance(address, Embedded) and not is_loopback(URL(self._url).host)
+        if elsewhere or (isinstance(address, Kafka) and os.environ.get("RESLEDGER_KAFKA_USERNAME")):
+            raise BadInput(f"this needs the service's log: ask again with --from {address}")
+        return address
+
+    async def fit(
+        self,
+        account: str,
+        partition: str,
+        need: Mapping[str, int],
+        *,
+        at: datetime | None = None,
+        min_position: Position | str | None = None,
+    ) -> list[FitRow]:
+        """A row for each known worker of the partition. `at` says which reservations hold."""
+        spelt = ",".join(f"{resource}={amount}" for resource, amount in need.items())
+        asked: dict[str, Any] = {"account": account, "partition": partition, "need": spelt}
+        return await self.rows(FIT, min_position=min_position, at=at, **asked)
 
     async def rows(
         self, table: Table[R], *, min_position: Position | str | None = None, **where: object
@@ -79,7 +108,8 @@ class Client:
     ) -> Page[R]:
         parameters = {**where, "limit": limit, "cursor": cursor, "min_position": min_position}
         shape: Any = Page
-        page: Page[R] = await self._get([table.name], parameters, shape[table.row])
+        path: list[object] = [table.name] if table.arguments else ["tables", table.name]
+        page: Page[R] = await self._get(path, parameters, shape[table.row])
         return page
 
     async def row(
@@ -89,7 +119,9 @@ class Client:
         shape: Any = Lookup
         parameters = {"min_position": min_position}
         try:
-            found: Lookup[R] = await self._get([table.name, *key], parameters, shape[table.row])
+            found: Lookup[R] = await self._get(
+                ["tables", table.name, *key], parameters, shape[table.row]
+            )
         except _Missing:
             return None
         return found.row
@@ -97,7 +129,7 @@ class Client:
     async def _get(self, path: list[object], parameters: Mapping[str, object], shape: Any) -> Any:
         parts = "".join(f"/{quote(_text(part), safe='')}" for part in path)
         query = {name: _text(value) for name, value in parameters.items() if value is not None}
-        url = URL(f"{self._url}/v1/tables{parts}", encoded=True).with_query(query)
+        url = URL(f"{self._url}/v1{parts}", encoded=True).with_query(query)
         deadline = time.monotonic() + self._patience
         while True:
             try:

@@ -82,7 +82,7 @@ class _Metrics(Collector):
         corrections = sum(shard.corrections for shard in shards)
         yield CounterMetricFamily("resledger_rebuild_corrections", "Workers healed.", corrections)
         workers = [pool.worker for shard in shards for pool in shard.pools.values()]
-        frozen = [worker.frozen_since for worker in workers if worker.frozen_since is not None]
+        frozen = [worker.frozen_since.at for worker in workers if worker.frozen_since]
         episodes = sum(
             run.is_episode
             for shard in shards

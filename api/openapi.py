@@ -9,6 +9,7 @@ import msgspec
 from resledger.api.gather import WAIT_SECONDS
 from resledger.api.shapes import DEFAULT_LIMIT, MAX_LIMIT, Catalog, Lookup, Page, Problem
 from resledger.projections.tables import TABLES
+from resledger.schemas.rows import FitRow
 
 _PROBLEMS: Final = {
     "400": "A parameter is not valid.",
@@ -20,6 +21,12 @@ _MIN_POSITION: Final = {
     "in": "query",
     "description": f"A producer's position. Waits up to {WAIT_SECONDS} s until it is folded.",
     "schema": {"type": "string"},
+}
+_FIT: Final = {
+    "account": "Whose request it is.",
+    "partition": "The cluster partition.",
+    "need": "Such as cpu=8,mem=16G.",
+    "at": "The time at which reservations are judged. The default is now.",
 }
 _PAGING: Final = (
     {
@@ -39,11 +46,16 @@ _PAGING: Final = (
 @cache
 def document() -> dict[str, Any]:
     generic: Any = Page, Lookup
-    shapes = [Problem, Catalog, *(shape[t.row] for t in TABLES.values() for shape in generic)]
+    shapes = [
+        Problem,
+        Catalog,
+        Page[FitRow],
+        *(shape[t.row] for t in TABLES.values() for shape in generic),
+    ]
     references, components = msgspec.json.schema_components(
         shapes, ref_template="#/components/schemas/{name}"
     )
-    problem, catalog, *answers = references
+    problem, catalog, fits, *answers = references
 
     def get(name: str, summary: str, parameters: list[Any], answer: Any, *codes: str) -> Any:
         responses = {"200": _response(summary, "application/json", answer)}
@@ -53,6 +65,18 @@ def document() -> dict[str, Any]:
         return {"get": {**operation, "responses": responses}}
 
     paths = {"/v1/tables": get("list_tables", "The tables, their keys and columns", [], catalog)}
+    asked = [
+        {
+            "name": name,
+            "in": "query",
+            "required": name != "at",
+            "description": meaning,
+            "schema": {"type": "string"},
+        }
+        for name, meaning in _FIT.items()
+    ]
+    summary = "Which of a partition's workers could take a request"
+    paths["/v1/fit"] = get("fit", summary, [*asked, *_PAGING, _MIN_POSITION], fits, "400", "503")
     for table, page, lookup in zip(TABLES.values(), answers[::2], answers[1::2], strict=True):
         columns = {
             name: {"name": name, "in": "query", "schema": msgspec.json.schema(kind)}

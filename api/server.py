@@ -16,8 +16,11 @@ from resledger.api import health, openapi
 from resledger.api.access import Access, authorization
 from resledger.api.gather import PEER_PATH, WAIT_SECONDS, Gatherer
 from resledger.api.shapes import DEFAULT_LIMIT, MAX_LIMIT, Lookup, Page, Problem, describe_tables
-from resledger.projections.tables import TABLES, Key, Table
+from resledger.projections.fit import FIT, Request, parse_need
+from resledger.projections.query import Key, Table
+from resledger.projections.tables import TABLES
 from resledger.schemas.errors import BadInput, Unavailable
+from resledger.schemas.times import micros, now
 from resledger.streams.node import Node
 from resledger.streams.position import Position
 
@@ -37,13 +40,17 @@ def add_routes(application: web.Application, node: Node, access: Access) -> None
             application[_GATHERER] = Gatherer(node, peers)
             yield
 
+    async def tables(request: web.Request) -> web.Response:
+        return _json(describe_tables(node.log.address))
+
     application.cleanup_ctx.append(with_peers)
     application.middlewares.extend([_problems, access.middleware()])
     application.add_routes(
         [
             *health.routes(node),
             web.get("/v1/openapi.json", _openapi),
-            web.get("/v1/tables", _tables),
+            web.get("/v1/fit", _fit),
+            web.get("/v1/tables", tables),
             web.get("/v1/tables/{table}", _rows),
             web.get("/v1/tables/{table}/{key:(?s:.+)}", _row),
             web.post(PEER_PATH, _peer),
@@ -83,16 +90,26 @@ async def _openapi(request: web.Request) -> web.Response:
     return _json(openapi.document())
 
 
-async def _tables(request: web.Request) -> web.Response:
-    return _json(describe_tables())
+async def _fit(request: web.Request) -> web.Response:
+    where = _parameters(request)
+    if missing := [name for name in ("account", "partition", "need") if not where.get(name)]:
+        raise BadInput(f"fit needs {' and '.join(missing)}")
+    at = micros(where.pop("at")) if "at" in where else now()
+    asked = Request(where.pop("account"), where.pop("partition"), parse_need(where.pop("need")), at)
+    return await _page(request, FIT, where, asked)
 
 
 async def _rows(request: web.Request) -> web.Response:
-    table, where = _table(request), _parameters(request)
+    return await _page(request, _table(request), _parameters(request))
+
+
+async def _page(
+    request: web.Request, table: Table[Any], where: dict[str, str], arguments: object = None
+) -> web.Response:
     at_least = Position.parse(where.pop("min_position", ""))
     limit, after = _limit(where.pop("limit", "")), _after(where.pop("cursor", ""))
     # One more than the page, to know whether there is another.
-    query = table.query(where, after, limit + 1)
+    query = table.query(where, after, limit + 1, arguments)
     rows, position = await request.app[_GATHERER].answer(query, at_least)
     cursor = _cursor(table.key_of(rows[limit - 1])) if len(rows) > limit else None
     return _json(Page(rows[:limit], cursor, str(position)))

@@ -4,7 +4,9 @@ from typing import Final, Generic
 
 from msgspec import Struct
 
-from resledger.projections.tables import TABLES, R
+from resledger.projections.query import R
+from resledger.projections.tables import TABLES
+from resledger.streams.address import Embedded, LogAddress
 
 DEFAULT_LIMIT: Final = 1000
 MAX_LIMIT: Final = 10_000
@@ -35,8 +37,9 @@ class TableInfo(Struct):
 
 
 class Catalog(Struct):
-    """The tables."""
+    """The tables, and the log that they are derived from."""
 
+    log: str
     tables: list[TableInfo]
 
 
@@ -49,10 +52,11 @@ class Problem(Struct):
     detail: str
 
 
-def describe_tables() -> Catalog:
+def describe_tables(log: LogAddress) -> Catalog:
     return Catalog(
+        str(log.path.absolute() if isinstance(log, Embedded) else log),
         [
             TableInfo(table.name, list(table.key), list(table.columns), list(table.filters))
             for table in TABLES.values()
-        ]
+        ],
     )

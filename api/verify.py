@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from resledger.api.client import Client
 from resledger.api.shapes import MAX_LIMIT
 from resledger.projections.ledger import Ledger
-from resledger.projections.tables import TABLES, Key, Table
+from resledger.projections.query import Key, Table
+from resledger.projections.tables import TABLES
 from resledger.schemas.errors import BadInput
 from resledger.schemas.rows import Row
 from resledger.streams.position import Position

@@ -8,17 +8,17 @@ import click
 import humanize
 
 from resledger.cli import options
-from resledger.cli.output import amount, print_json, print_rows, print_table, short_time
-from resledger.cli.queries import fetch_rows, query_source
+from resledger.cli.output import print_json, print_rows, print_table, short_time
+from resledger.cli.sources import fetch_rows, query_source, replaying
 from resledger.projections.audit import Audit, Scope, conclude, tally_tables
 from resledger.projections.ledger import count_rejected
 from resledger.projections.tables import COUNTS, DRIFT, REPORTS
 from resledger.schemas.rows import Cause, Episode
 from resledger.schemas.times import END_OF_TIME
+from resledger.schemas.units import amount
 from resledger.streams.address import Address, Service
 from resledger.streams.audit import audit as audit_source
 from resledger.streams.replay import Moment
-from resledger.streams.source import open_source
 
 DRIFT_FOUND: Final = 3
 
@@ -40,18 +40,18 @@ _MISTAKES: Final[Mapping[Cause, str]] = {
 @query_source
 @click.option("--worker", help="Only this worker.")
 @click.option("--resource", help="Only this resource.")
-@click.option("--since", type=options.TIME, help="Only what had not ended by this time.")
-@click.option("--until", type=options.TIME, help="Only what had begun by this time.")
+@options.period_options(
+    "Only what had not ended by this time.", "Only what had begun by this time."
+)
 @options.moment_options
 @options.format_option
 def audit(
     address: Address,
     worker: str | None,
     resource: str | None,
-    since: int | None,
+    since: int,
     until: int | None,
-    at: int | None,
-    at_round: int | None,
+    moment: Moment,
     form: str,
 ) -> int:
     """Find where a scheduler's figures drifted from the ledger's, since when, and why.
@@ -63,30 +63,27 @@ def audit(
       resledger audit --from ledger.db
       resledger audit --from kafka://127.0.0.1:9092/prod --resource mem --since 2026-09-15T00:00:00Z
     """
-    scope = Scope(worker, resource, since or 0, END_OF_TIME if until is None else until)
-    if scope.since > scope.until:
-        raise click.UsageError("--since is after --until")
-    result = asyncio.run(run_audit(address, scope, options.moment_of(at, at_round)))
+    scope = Scope(worker, resource, since, END_OF_TIME if until is None else until)
+    result = asyncio.run(run_audit(address, scope, moment))
     if form == "table":
         print_audit(result)
     else:
         print_json(result) if form == "json" else print_rows(result.episodes, DRIFT.columns, form)
         if form == "csv" or not result.reports_compared or result.rejected_records:
             click.echo(summary(result), err=True)
-    if isinstance(address, Service):
+    if isinstance(address, Service) and moment == Moment():
         click.echo("A service keeps recent episodes only. For all, audit its log.", err=True)
     return DRIFT_FOUND if result.found_drift else 0
 
 
 async def run_audit(address: Address, scope: Scope, moment: Moment) -> Audit:
-    if isinstance(address, Service):
+    if isinstance(address, Service) and moment == Moment():
         where = {} if scope.worker is None else {"worker": scope.worker}
         episodes = await fetch_rows(address, DRIFT, where, moment)
         tally = tally_tables(scope, episodes, await fetch_rows(address, REPORTS, where, moment))
         return conclude(tally, count_rejected(await fetch_rows(address, COUNTS, {}, moment)))
-    with options.progress_bar("Replaying") as progress:
-        async with open_source(address, progress) as source:
-            return await audit_source(source, scope, moment)
+    async with replaying(address) as source:
+        return await audit_source(source, scope, moment)
 
 
 def print_audit(result: Audit) -> None:

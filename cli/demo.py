@@ -13,12 +13,13 @@ import click
 
 from resledger.cli import options
 from resledger.cli.audit import print_audit, run_audit
-from resledger.cli.output import amount, print_table
+from resledger.cli.output import print_table
 from resledger.infra.kafka import LocalKafka, free_port
 from resledger.projections.audit import Scope
 from resledger.projections.tables import POOLS
 from resledger.schemas.errors import LedgerError
 from resledger.schemas.events import PoolReported
+from resledger.schemas.units import amount
 from resledger.streams.address import parse_address
 from resledger.streams.producer import Producer
 from resledger.streams.replay import Moment

@@ -9,18 +9,20 @@ from msgspec.structs import asdict
 
 from resledger.cli import options
 from resledger.cli.audit import sentence
-from resledger.cli.output import amount, amounts, print_csv, print_json, print_table, printable
+from resledger.cli.output import amounts, print_csv, print_json, print_table, printable
+from resledger.cli.sources import query_source, replaying
 from resledger.projections.audit import Scope
 from resledger.schemas import events
 from resledger.schemas.errors import BadInput
 from resledger.schemas.json_form import to_json
-from resledger.streams.address import EventsFile, SourceAddress, parse_source
+from resledger.schemas.units import amount
+from resledger.streams.address import Address, EventsFile, parse_source
 from resledger.streams.audit import audit
 from resledger.streams.explain import Focus, Step, reproduce, tell
 from resledger.streams.publish import publish_events
 from resledger.streams.replay import Moment
 from resledger.streams.sinks import FileSink
-from resledger.streams.source import Source, open_source
+from resledger.streams.source import Source
 
 _TABLE_STEPS: Final = 200
 _SAMPLES_SHOWN: Final = 3
@@ -35,7 +37,7 @@ def _new_file(text: str) -> EventsFile:
 
 @click.command()
 @click.argument("worker")
-@options.from_option(parse_source, f"What to replay: {options.SOURCES}.")
+@query_source
 @click.option("--episode", "number", type=click.IntRange(1), help="1 is the worker's worst.")
 @click.option("--around", type=options.TIME, help="Show the events around this time instead.")
 @click.option("--job", help="Only this job's events, with statuses and reports.")
@@ -48,7 +50,7 @@ def _new_file(text: str) -> EventsFile:
 )
 @options.moment_options
 @options.format_option
-def explain(address: SourceAddress, at: int | None, at_round: int | None, **asked: Any) -> None:
+def explain(address: Address, moment: Moment, **asked: Any) -> None:
     """Show what happened on a worker, event by event.
 
     It shows the worker's worst episode, or the worst that is blamed on --job. With no episode, or
@@ -62,11 +64,11 @@ def explain(address: SourceAddress, at: int | None, at_round: int | None, **aske
     """
     if asked["number"] and asked["around"] is not None:
         raise click.UsageError("give --episode or --around, not both")
-    asyncio.run(_explain(address, options.moment_of(at, at_round), **asked))
+    asyncio.run(_explain(address, moment, **asked))
 
 
 async def _explain(
-    address: SourceAddress,
+    address: Address,
     moment: Moment,
     worker: str,
     number: int | None,
@@ -78,18 +80,17 @@ async def _explain(
     form: str,
 ) -> None:
     focus = Focus(worker, None, job, around, context)
-    with options.progress_bar("Replaying") as progress:
-        async with open_source(address, progress) as source:
-            if number or (around is None and moment == Moment()):
-                focus = await _on_episode(source, moment, focus, resource, number)
-            story = await tell(source, moment, focus)
-            if not story.steps:
-                whose = f"of job {job!r} on {worker!r}" if job else f"of the worker {worker!r}"
-                raise BadInput(f"{address} has no events {whose} to show")
-            if export:
-                kept = await reproduce(source, moment, focus, story)
-                await publish_events(kept, FileSink(export))
-                click.echo(f"Wrote {len(kept):,} events to {export}", err=True)
+    async with replaying(address) as source:
+        if number or (around is None and moment == Moment()):
+            focus = await _on_episode(source, moment, focus, resource, number)
+        story = await tell(source, moment, focus)
+        if not story.steps:
+            whose = f"of job {job!r} on {worker!r}" if job else f"of the worker {worker!r}"
+            raise BadInput(f"{address} has no events {whose} to show")
+        if export:
+            kept = await reproduce(source, moment, focus, story)
+            await publish_events(kept, FileSink(export))
+            click.echo(f"Wrote {len(kept):,} events to {export}", err=True)
     _print(
         focus, story.steps, resource or (focus.episode.resource if focus.episode else None), form
     )

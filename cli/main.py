@@ -7,7 +7,7 @@ from typing import Final
 
 import click
 
-from resledger.cli import audit, broker, demo, explain, publish, queries, upkeep, worker
+from resledger.cli import audit, broker, cluster, demo, explain, publish, queries, upkeep, worker
 from resledger.cli.output import PrintableFormatter, printable
 from resledger.infra.kafka import BrokerError
 from resledger.schemas.errors import BadInput, LedgerError
@@ -29,6 +29,9 @@ def cli() -> None:
 for _command in (
     audit.audit,
     broker.kafka,
+    cluster.changes,
+    cluster.fit,
+    cluster.usage,
     demo.demo,
     explain.explain,
     publish.publish,

@@ -5,6 +5,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import wraps
 from typing import Any, Final
 
 import click
@@ -63,18 +64,33 @@ partitions_option: Final = click.option(
 )
 
 
-def moment_options(command: Any) -> Any:
-    at = click.option("--at", type=TIME, help="Fold only the events dated at or before this time.")
-    at_round = click.option(
-        "--at-round", type=int, metavar="N", help="Fold up to the latest round with this number."
-    )
-    return at(at_round(command))
+def moment_options(command: Callable[..., Any]) -> Any:
+    """Gives the command one `moment`."""
+
+    @click.option("--at", type=TIME, help="Fold only the events dated at or before this time.")
+    @click.option("--at-round", type=int, metavar="N", help="Fold up to the latest round N.")
+    @wraps(command)
+    def with_moment(at: int | None, at_round: int | None, **others: Any) -> Any:
+        if at is not None and at_round is not None:
+            raise click.UsageError("give --at or --at-round, not both")
+        return command(moment=Moment(at, at_round), **others)
+
+    return with_moment
 
 
-def moment_of(at: int | None, at_round: int | None) -> Moment:
-    if at is not None and at_round is not None:
-        raise click.UsageError("give --at or --at-round, not both")
-    return Moment(at, at_round)
+def period_options(since_help: str, until_help: str) -> Callable[[Any], Any]:
+    def decorate(command: Callable[..., Any]) -> Any:
+        @click.option("--since", type=TIME, help=since_help)
+        @click.option("--until", type=TIME, help=until_help)
+        @wraps(command)
+        def with_period(since: int | None, until: int | None, **others: Any) -> Any:
+            if until is not None and (since or 0) > until:
+                raise click.UsageError("--since is after --until")
+            return command(since=since or 0, until=until, **others)
+
+        return with_period
+
+    return decorate
 
 
 @contextmanager

@@ -5,13 +5,15 @@ import logging
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
+from decimal import Decimal
 from typing import Any, Final
 
-import humanize
 import msgspec
 
 from resledger.schemas.rows import EventRef, Explanation
+from resledger.schemas.units import amount
 
+_JSON: Final = msgspec.json.Encoder(decimal_format="number")
 _FORMULA_STARTS: Final = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
@@ -27,13 +29,6 @@ class PrintableFormatter(logging.Formatter):
         return printable(super().formatMessage(record))
 
 
-def amount(resource: str, value: int, sign: bool = False) -> str:
-    plus = "+" if sign and value > 0 else ""
-    if resource != "mem" or value == 0:
-        return f"{plus}{value}"
-    return plus + humanize.naturalsize(value, binary=True).replace(" Bytes", " B")
-
-
 def amounts(by_resource: Mapping[str, Any], sign: bool = False) -> str:
     return ", ".join(
         f"{name} {amount(name, part, sign) if isinstance(part, int) else '+'.join(part)}"
@@ -46,7 +41,7 @@ def short_time(moment: datetime) -> str:
 
 
 def print_json(answer: object) -> None:
-    sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(answer)) + b"\n")
+    sys.stdout.buffer.write(msgspec.json.format(_JSON.encode(answer)) + b"\n")
 
 
 def print_rows(rows: Sequence[Any], columns: Iterable[str], form: str) -> None:
@@ -62,15 +57,28 @@ def print_rows(rows: Sequence[Any], columns: Iterable[str], form: str) -> None:
 
 
 def print_csv(names: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
+    """Amounts get a column for each resource, such as `in_use.cpu`, so that they can be summed."""
+    records = [dict(zip(names, row, strict=True)) for row in rows]
+    columns: list[tuple[str, str | None]] = []
+    for name in names:
+        cells = [record[name] for record in records if isinstance(record[name], Mapping)]
+        amounts_only = all(isinstance(n, int | Decimal) for cell in cells for n in cell.values())
+        found = {resource for cell in cells for resource in cell} if amounts_only else ()
+        columns += [(name, resource) for resource in sorted(found)] or [(name, None)]
     writer = csv.writer(sys.stdout)
-    writer.writerow(names)
-    writer.writerows(map(_csv_cell, row) for row in rows)
+    writer.writerow(printable(".".join(filter(None, column))) for column in columns)
+    for record in records:
+        writer.writerow(_csv_cell(_part(record[name], resource)) for name, resource in columns)
+
+
+def _part(value: Any, resource: str | None) -> Any:
+    return value if resource is None or value is None else value.get(resource, 0)
 
 
 def print_table(names: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
     from tabulate import tabulate
 
-    headers = [name.replace("_", " ").upper() for name in names]
+    headers = [printable(name.replace("_", " ").upper()) for name in names]
     cells = [[printable(_table_cell(cell)) for cell in row] for row in rows]
     print(tabulate(cells, headers, "plain", disable_numparse=True))
 
@@ -95,8 +103,8 @@ def _table_cell(value: Any) -> str:
 
 
 def _csv_cell(value: Any) -> object:
-    plain = msgspec.to_builtins(value)
+    plain = msgspec.to_builtins(value, builtin_types=[Decimal])
     if isinstance(plain, str):
         # The quote keeps a spreadsheet from running the cell as a formula.
         return "'" * plain.lstrip(" ").startswith(_FORMULA_STARTS) + printable(plain)
-    return "" if plain is None else printable(msgspec.json.encode(plain).decode())
+    return "" if plain in (None, {}) else printable(_JSON.encode(plain).decode())

@@ -1,6 +1,19 @@
 """The ledger's logic, with no I/O, clock or asyncio."""
 
+from resledger.projections.findings import FINDINGS
 from resledger.projections.ledger import Ledger
-from resledger.projections.tables import COUNTS, DRIFT, FINDINGS, JOBS, POOLS, REPORTS, ROUNDS
+from resledger.projections.tables import COUNTS, DRIFT, JOBS, POOLS, REPORTS, ROUNDS
+from resledger.projections.totals import ACCOUNTS, PARTITIONS
 
-__all__ = ["COUNTS", "DRIFT", "FINDINGS", "JOBS", "POOLS", "REPORTS", "ROUNDS", "Ledger"]
+__all__ = [
+    "ACCOUNTS",
+    "COUNTS",
+    "DRIFT",
+    "FINDINGS",
+    "JOBS",
+    "PARTITIONS",
+    "POOLS",
+    "REPORTS",
+    "ROUNDS",
+    "Ledger",
+]

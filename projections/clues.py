@@ -70,15 +70,15 @@ class Trail(Struct, gc=False):
         worker = pool.worker
         if type(event) is Rusage:
             self._tick(offset, event, worker)
-            return rules.apply(worker, event, pool)
+            return rules.apply(worker, offset, event, pool)
         if type(event) is WorkerStatus:
             return self._status(offset, event, pool)
         if not isinstance(event, _JOB_EVENTS):
-            return rules.apply(worker, event, pool)
+            return rules.apply(worker, offset, event, pool)
         frozen = worker.frozen
         before = _charges(worker, event) if frozen else {}
         job = None if isinstance(event, Resync) else worker.jobs.get(event.job)
-        refusal = rules.apply(worker, event, pool)
+        refusal = rules.apply(worker, offset, event, pool)
         if frozen:
             self._change_while_frozen(offset, event, before, _charges(worker, event))
         elif isinstance(event, JobStarted):
@@ -221,7 +221,7 @@ class Trail(Struct, gc=False):
 
     def _status(self, offset: int, event: WorkerStatus, pool: Pool) -> rules.Refusal:
         held = dict(pool.in_use) if pool.worker.frozen else None
-        refusal = rules.apply(pool.worker, event, pool)
+        refusal = rules.apply(pool.worker, offset, event, pool)
         if held is not None and not pool.worker.frozen:
             if self.first_skipped and (self.skipped or self.differs):
                 self._note_residue(offset, self.first_skipped, pool.worker)

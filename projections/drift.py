@@ -104,14 +104,14 @@ class Drift:
             watch = self.watches[event.worker] = Watch(Trail())
         trail, gauges = watch.trail, watch.gauges
         if type(event) is PoolReported:
-            refusal = rules.apply(pool.worker, event, pool)
+            refusal = rules.apply(pool.worker, offset, event, pool)
             if not refusal:
                 self._compare(offset, event, pool, watch)
         elif gauges or trail.lost_until < 0:
             refusal = trail.apply(offset, event, pool)
         else:
             trail.lost_until = offset
-            return rules.apply(pool.worker, event, pool)
+            return rules.apply(pool.worker, offset, event, pool)
         for gauge in gauges:
             figure = _figure(pool, gauge)
             if figure < gauge.low:

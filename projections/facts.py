@@ -1,13 +1,22 @@
 """What the log says about a worker and its jobs. No total is kept here: see `pool`."""
 
 from collections.abc import Iterable, Mapping
-from typing import Final
+from typing import Final, TypeVar
 
 from msgspec import Struct
 
 from resledger.schemas.events import Status
 
+T = TypeVar("T")
+
 NEVER: Final = -1  # Before every event.
+
+
+class Place(Struct, frozen=True, order=True, gc=False):
+    """An event's offset and time, kept so that a finding can say where something began."""
+
+    offset: int
+    at: int
 
 
 class Job(Struct, gc=False):
@@ -15,6 +24,7 @@ class Job(Struct, gc=False):
     samples: dict[str, int]
     started_at: int
     changed_at: int
+    placed: Place  # Where it got its account, partition and devices.
     account: str | None = None
     user: str | None = None
     partition: str | None = None
@@ -41,7 +51,11 @@ class Worker(Struct, gc=False):
     status_at: int = NEVER
     resynced_at: int = NEVER
     reported_at: dict[str, int] = {}
-    frozen_since: int | None = None
+    frozen_since: Place | None = None
+    declared: Place | None = None  # Where it got its devices.
+    # Since the last complete resync, and not since accounted for.
+    lost: dict[str, Place] = {}
+    adopted: dict[str, Place] = {}
 
     @property
     def frozen(self) -> bool:
@@ -50,6 +64,10 @@ class Worker(Struct, gc=False):
     @property
     def listed(self) -> bool:
         return self.status != "REMOVED" or bool(self.jobs)
+
+    @property
+    def offered(self) -> Mapping[str, int]:
+        return {} if self.status == "REMOVED" else self.capacity
 
     def sum_charges(self) -> dict[str, int]:
         return total(job.charge() for job in self.jobs.values())
@@ -65,6 +83,10 @@ def total(parts: Iterable[Mapping[str, int]]) -> dict[str, int]:
         for resource, amount in part.items():
             sums[resource] = sums.get(resource, 0) + amount
     return {resource: amount for resource, amount in sums.items() if amount}
+
+
+def by_name(by_resource: Mapping[str, T]) -> dict[str, T]:
+    return dict(sorted(by_resource.items()))
 
 
 def minus(amounts: Mapping[str, int], others: Mapping[str, int]) -> dict[str, int]:

@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 from typing import Any, Final, Self
 
+from resledger.projections.query import Query, R, Table, combine, select
 from resledger.projections.shard import Shard
-from resledger.projections.tables import COUNTS, Query, R, Table, combine, select
+from resledger.projections.tables import COUNTS
 from resledger.projections.topology import Topology
 from resledger.schemas.events import Event, TopologyEvent, validated
 from resledger.schemas.rows import CountRow
@@ -43,5 +44,5 @@ class Ledger:
         return self.answer(table.query(where))
 
     def answer(self, query: Query[R]) -> list[R]:
-        selected = select(query, self.shards.values())
+        selected = select(query, self.shards.values(), self.topology)
         return combine(query, [selected], len(self.shards), self.topology)

@@ -31,14 +31,15 @@ class Rebuild:
         self._changed.add(name)
         return derived
 
-    def apply(self, event: WorkerEvent) -> None:
+    def apply(self, offset: int, event: WorkerEvent) -> rules.Refusal:
         derived = self.workers.get(event.worker) or self.add(event.worker, Derived(Worker()))
         worker = derived.worker
         self._changed.add(event.worker)
         was_frozen = worker.frozen_since is not None
-        rules.apply(worker, event, self._books)
+        refusal = rules.apply(worker, offset, event, self._books)
         if type(event) is WorkerStatus and worker.frozen and not was_frozen:
             derived.in_use = worker.sum_charges()
+        return refusal
 
     def derive(self, round_at: int) -> None:
         for name in self._changed:

@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any, Final
 
-from resledger.projections.facts import NEVER, Job, Worker
+from resledger.projections.facts import NEVER, Job, Place, Worker
 from resledger.schemas.events import (
     MAX_AMOUNT,
     JobFinished,
@@ -37,10 +37,11 @@ Refusal = str | None
 class Books:
     """Hears of every change to a charge. These books keep no totals."""
 
-    __slots__ = ("counts",)
+    __slots__ = ("counts", "offset")
 
     def __init__(self, counts: Counter[str]) -> None:
         self.counts = counts
+        self.offset = 0  # Of the event being applied.
 
     def charge(self, job: Job) -> None: ...
 
@@ -51,13 +52,14 @@ class Books:
     def thaw(self) -> None: ...
 
 
-def apply(worker: Worker, event: WorkerEvent, books: Books) -> Refusal:
+def apply(worker: Worker, offset: int, event: WorkerEvent, books: Books) -> Refusal:
     """Apply one event. If it is stale, skipped or ignored, count it and return the reason."""
     if event.at > worker.latest_at:
         if worker.ends and event.at // HOUR != worker.latest_at // HOUR:
             # Frees memory only: `_remembered_end` decides what counts as forgotten.
             worker.ends = {job: end for job, end in worker.ends.items() if event.at - end <= HOUR}
         worker.latest_at = event.at
+    books.offset = offset
     refusal = _RULES[type(event)](worker, event, books)
     if refusal:
         books.counts[refusal] += 1
@@ -75,7 +77,8 @@ def _declare(worker: Worker, event: WorkerDeclared, books: Books) -> Refusal:
         return "stale-declaration"
     worker.declared_at = event.at
     worker.capacity = dict(event.capacity)
-    worker.devices = dict(event.devices or {})
+    if worker.declared is None or worker.devices != (event.devices or {}):
+        worker.devices, worker.declared = dict(event.devices or {}), Place(books.offset, event.at)
     return None
 
 
@@ -86,12 +89,12 @@ def _set_status(worker: Worker, event: WorkerStatus, books: Books) -> Refusal:
     worker.status, worker.status_at = event.status, event.at
     if event.status in FROZEN_STATUSES:
         if not worker.frozen:
-            worker.frozen_since = event.at
+            worker.frozen_since = Place(books.offset, event.at)
     elif worker.frozen:
         worker.frozen_since = None
         books.thaw()
     if event.status == "REMOVED":
-        _lose(worker, list(worker.jobs), books)
+        _lose(worker, list(worker.jobs), event.at, books)
     return None
 
 
@@ -103,6 +106,7 @@ def _start(worker: Worker, event: JobStarted, books: Books) -> Refusal:
         if earlier_run.started_at >= event.at:
             return "stale-start"
         books.release(earlier_run)
+    _account_for(worker, event.job)
     _track(worker, event, event.at, event.at, books)
     return None
 
@@ -113,6 +117,7 @@ def _finish(worker: Worker, event: JobFinished, books: Books) -> Refusal:
         if job.started_at > event.at:
             return "stale-finish"
         books.release(worker.jobs.pop(event.job))
+    _account_for(worker, event.job)
     worker.ends[event.job] = max(event.at, worker.ends.get(event.job, NEVER))
     return None
 
@@ -163,25 +168,31 @@ def _resync(worker: Worker, event: Resync, books: Books) -> Refusal:
     """Rule 9. A tracked job is updated in place, so a push has no way to drop its samples."""
     if event.at < worker.resynced_at:
         return "stale-resync"
+    if event.complete:
+        worker.lost, worker.adopted = {}, {}
     for listed in event.jobs:
         started_at = NEVER if listed.started_at is None else listed.started_at
         job = worker.jobs.get(listed.job)
         if job is None:
             end = _remembered_end(worker, listed.job)
             if end == NEVER or started_at > end:
-                _track(worker, listed, started_at, event.at, books)
+                _account_for(worker, listed.job)
+                worker.adopted[listed.job] = _track(
+                    worker, listed, started_at, event.at, books
+                ).placed
         elif job.changed_at <= event.at:
             job.started_at = max(job.started_at, started_at)
-            job.account = listed.account or job.account
             job.user = listed.user or job.user
-            job.partition = listed.partition or job.partition
+            labels = listed.account or job.account, listed.partition or job.partition
+            if labels != (job.account, job.partition):
+                (job.account, job.partition), job.placed = labels, Place(books.offset, event.at)
             books.release(job)
             _reserve(job, listed, event.at, books)
     if event.complete:
         worker.resynced_at = event.at
         # Each listed job was last changed by this push or after it, so these are the unlisted.
         lost = [name for name, job in worker.jobs.items() if job.changed_at < event.at]
-        _lose(worker, lost, books)
+        _lose(worker, lost, event.at, books)
     return None
 
 
@@ -199,22 +210,40 @@ def _remembered_end(worker: Worker, job: str) -> int:
 
 def _track(
     worker: Worker, stated: JobStarted | ListedJob, started_at: int, at: int, books: Books
-) -> None:
-    job = Job({}, {}, started_at, at, stated.account, stated.user, stated.partition)
+) -> Job:
+    job = Job(
+        {},
+        {},
+        started_at,
+        at,
+        Place(books.offset, at),
+        stated.account,
+        stated.user,
+        stated.partition,
+    )
     worker.jobs[stated.job] = job
     _reserve(job, stated, at, books)
+    return job
 
 
 def _reserve(job: Job, stated: JobStarted | JobResized | ListedJob, at: int, books: Books) -> None:
     job.reserved, job.changed_at = dict(stated.reserved), at
-    if stated.devices is not None:
-        job.devices = dict(stated.devices)
+    if stated.devices is not None and stated.devices != job.devices:
+        job.devices, job.placed = dict(stated.devices), Place(books.offset, at)
     books.charge(job)
 
 
-def _lose(worker: Worker, jobs: list[str], books: Books) -> None:
+def _lose(worker: Worker, jobs: list[str], at: int, books: Books) -> None:
     for name in jobs:
         books.release(worker.jobs.pop(name))
+        worker.adopted.pop(name, None)
+        worker.lost[name] = Place(books.offset, at)
+
+
+def _account_for(worker: Worker, job: str) -> None:
+    if worker.lost or worker.adopted:
+        worker.lost.pop(job, None)
+        worker.adopted.pop(job, None)
 
 
 _RULES: Final[Mapping[type, Callable[[Worker, Any, Books], Refusal]]] = {

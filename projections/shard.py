@@ -8,16 +8,16 @@ from typing import Final
 
 from resledger.projections import rules
 from resledger.projections.drift import Drift
-from resledger.projections.facts import Worker, minus
+from resledger.projections.facts import NEVER, Place, Worker, minus
 from resledger.projections.pool import Pool
 from resledger.projections.rebuild import Derived, Rebuild
 from resledger.schemas.events import Round, WorkerEvent
 from resledger.schemas.rows import FindingRow, RoundRow
-from resledger.schemas.times import as_datetime
+from resledger.schemas.times import as_datetime, micros
 
 KEPT_ROUNDS: Final = 1000
 KEPT_FINDINGS: Final = 1000
-_JOBS_PER_FINDING: Final = 100
+JOBS_PER_FINDING: Final = 100
 
 
 class Shard:
@@ -30,18 +30,39 @@ class Shard:
         self.counts: Counter[str] = Counter()
         self.rounds: dict[tuple[datetime, int], RoundRow] = {}
         self.findings: deque[FindingRow] = deque(maxlen=KEPT_FINDINGS)
+        self.overloads: dict[str, dict[str, Place]] = {}  # Since when, by worker and resource.
         self.corrections = 0  # By this process.
         self.touched: set[str] = set()  # Workers whose pool may have changed. Readers empty it.
 
     def apply(self, offset: int, event: WorkerEvent | Round) -> rules.Refusal:
         if isinstance(event, Round):
             return self._round(offset, event)
-        self.rebuild.apply(event)
+        self.rebuild.apply(offset, event)
         pool = self.pools.get(event.worker)
         if pool is None:
             pool = self.pools[event.worker] = Pool(Worker(), {}, self.counts)
         self.touched.add(event.worker)
-        return self.drift.apply(offset, event, pool)
+        refusal = self.drift.apply(offset, event, pool)
+        if pool.worker.declared:
+            self._note_overloads(event.worker, pool, offset, event.at)
+        return refusal
+
+    @property
+    def latest_round_at(self) -> int:
+        return micros(max(self.rounds)[0]) if self.rounds else NEVER
+
+    def _note_overloads(self, name: str, pool: Pool, offset: int, at: int) -> None:
+        capacity, over = pool.worker.capacity, []
+        for resource, used in pool.in_use.items():
+            # What is only ever sampled, and never declared or reserved, has no limit.
+            if used > capacity.get(resource, 0) and (
+                resource in capacity or resource in pool.reserved
+            ):
+                over.append(resource)
+        if over or name in self.overloads:
+            began = self.overloads.pop(name, {})
+            if over:
+                self.overloads[name] = {one: began.get(one) or Place(offset, at) for one in over}
 
     def _round(self, offset: int, marker: Round) -> rules.Refusal:
         at = as_datetime(marker.at)
@@ -77,6 +98,8 @@ class Shard:
         derived = self.rebuild.workers.get(name)
         if derived:
             self.pools[name] = Pool(deepcopy(derived.worker), derived.in_use, self.counts)
+            if derived.worker.declared:
+                self._note_overloads(name, self.pools[name], offset, marker.at)
         self.touched.add(name)
         self.corrections += 1
         kind, jobs, detail = _describe(pool, derived or Derived(Worker()))
@@ -87,8 +110,8 @@ class Shard:
                 self.partition,
                 offset,
                 as_datetime(marker.at),
-                tuple(jobs[:_JOBS_PER_FINDING]),
-                f"Round {marker.round} replaced the live state: {detail}.",
+                tuple(jobs[:JOBS_PER_FINDING]),
+                f"round {marker.round} replaced the live state: {detail}",
             )
         )
 

@@ -1,6 +1,7 @@
 """What the ledger answers with: the rows of its tables, and the record of a rejection."""
 
 from datetime import datetime
+from decimal import Decimal
 from typing import Literal
 
 from msgspec import Struct
@@ -122,6 +123,56 @@ class RoundRow(Row, frozen=True):
     workers: int
     frozen: int
     corrected: int
+
+
+class PartitionRow(Row, frozen=True):
+    """A cluster partition's known workers, summed. `frozen` is the part of `in_use` that is."""
+
+    partition: str
+    accounts: tuple[str, ...] | None
+    workers: int
+    unknown_workers: int
+    frozen_workers: int
+    capacity: dict[str, int]
+    in_use: dict[str, int]
+    free: dict[str, int]
+    frozen: dict[str, int]
+    frozen_capacity: dict[str, int]
+
+
+class AccountRow(Row, frozen=True):
+    """An account's jobs, and the `capacity` and `free` of the partitions that admit it."""
+
+    account: str | None
+    jobs: int
+    reserved: dict[str, int]
+    in_use: dict[str, int]
+    frozen: dict[str, int]
+    capacity: dict[str, int]
+    free: dict[str, int]
+
+
+class FitRow(Row, frozen=True):
+    """Whether a worker could take a request, and if not, every reason."""
+
+    worker: str
+    fits: bool
+    reason: str | None
+
+
+class UsageRow(Row, frozen=True):
+    bucket: datetime | None
+    label: str | None
+    reserved_seconds: dict[str, int | Decimal]
+    charged_seconds: dict[str, int | Decimal]
+
+
+class ChangeRow(Row, frozen=True):
+    at: datetime
+    kind: str
+    name: str
+    change: str
+    detail: str
 
 
 class CountRow(Row, frozen=True):

@@ -20,7 +20,7 @@ from msgspec.structs import asdict
 
 from resledger.projections.clues import Trail
 from resledger.projections.drift import Watch
-from resledger.projections.facts import Worker
+from resledger.projections.facts import Place, Worker
 from resledger.projections.pool import Pool
 from resledger.projections.rebuild import Derived
 from resledger.projections.shard import Shard
@@ -119,6 +119,7 @@ def _state(shard: Shard) -> Iterator[tuple[str, dict[str, Any]]]:
             "name": name,
             "worker": msgspec.to_builtins(derived.worker),
             "frozen_pool": derived.in_use if derived.worker.frozen else {},
+            "overloads": msgspec.to_builtins(shard.overloads.get(name, {})),
             "watch": msgspec.to_builtins(shard.drift.watches.get(name) or Watch(Trail())),
         }
         yield "resledger.CheckpointWorker", fields
@@ -139,4 +140,6 @@ def _restore(partition: int, records: Iterator[Any]) -> Shard:
         shard.rebuild.add(record["name"], Derived(rebuilt, in_use))
         shard.pools[record["name"]] = Pool(live, in_use, shard.counts)
         shard.drift.watches[record["name"]] = msgspec.convert(record["watch"], Watch)
+        if record["overloads"]:
+            shard.overloads[record["name"]] = msgspec.convert(record["overloads"], dict[str, Place])
     return shard

@@ -26,7 +26,8 @@ async def keep_lease(node: Node, address: Kafka, client_id: str, session_seconds
 
     A worker that was paused or cut off has been replaced, and learns that from Faust too late.
     """
-    seconds, lost = session_seconds / 2, False
+    seconds = session_seconds / 2
+    answering: bool | None = None  # A new broker takes a moment to elect a coordinator.
     while True:
         with suppress(KafkaError, OSError, TimeoutError):
             async with kafka_topics.admin_client(address) as admin:
@@ -35,13 +36,13 @@ async def keep_lease(node: Node, address: Kafka, client_id: str, session_seconds
                     members = await asyncio.wait_for(kafka_topics.members(admin, address), seconds)
                     member = client_id in members
                     node.lease(asked_at + seconds * member)
-                    if lost:
+                    if answering is False:
                         logger.info("Kafka answers again.")
-                    lost = False
+                    answering = True
                     await asyncio.sleep(min(1, seconds / 4) if member else 0.1)
-        if not lost:
+        if answering:
             logger.warning("Kafka does not answer. Queries get 503 until it does.")
-        lost = True
+            answering = False
         await asyncio.sleep(0.5)
 
 

@@ -1,6 +1,6 @@
 """Folding a source from its beginning, whole or as of some moment."""
 
-from collections.abc import AsyncGenerator, Callable, Collection
+from collections.abc import AsyncGenerator, Callable, Collection, Mapping
 from contextlib import aclosing
 from typing import Any, NamedTuple
 
@@ -41,18 +41,26 @@ async def replay(
     into: Ledger | None = None,
 ) -> Ledger:
     ledger = into or Ledger(source.partitions)
-    async with aclosing(read_until(source, moment or Moment(), workers)) as batches:
+    at, stops = await _cut(source, moment or Moment())
+    async with aclosing(_read(source, at, stops, workers)) as batches:
         async for batch in batches:
             fold_batch(ledger.part(batch.partition), batch)
+    if at is not None:
+        ledger.topology.clock = at
     return ledger
 
 
 async def read_until(
     source: Source, moment: Moment, workers: Collection[str] | None
 ) -> AsyncGenerator[Decoded, None]:
-    at, stops = moment.at, dict[int, int]()
-    if moment.round is not None:
-        at, stops = await _find_round(source, moment.round)
+    async with aclosing(_read(source, *await _cut(source, moment), workers)) as batches:
+        async for batch in batches:
+            yield batch
+
+
+async def _read(
+    source: Source, at: int | None, stops: Mapping[int, int], workers: Collection[str] | None
+) -> AsyncGenerator[Decoded, None]:
     async with aclosing(source.read(workers)) as batches:
         async for batch in batches:
             if (stop := stops.get(batch.partition)) is not None:
@@ -68,8 +76,10 @@ async def read_until(
                 yield batch
 
 
-async def _find_round(source: Source, number: int) -> tuple[int, dict[int, int]]:
-    """The time of the latest marker with that number, and where it ends in each partition."""
+async def _cut(source: Source, moment: Moment) -> tuple[int | None, dict[int, int]]:
+    """The moment's time and, for a round, where its latest marker ends in each partition."""
+    if (number := moment.round) is None:
+        return moment.at, {}
     stops: dict[int, dict[int, int]] = {}
     async with aclosing(source.read(workers=())) as batches:
         async for batch in batches:

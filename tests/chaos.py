@@ -25,7 +25,7 @@ from resledger.api.verify import verify
 from resledger.infra.kafka import LocalKafka
 from resledger.projections import DRIFT, JOBS, POOLS, Ledger
 from resledger.projections.ledger import TOPOLOGY
-from resledger.projections.tables import select
+from resledger.projections.query import select
 from resledger.schemas import LedgerError, avro
 from resledger.streams import Position, Producer
 from resledger.streams.address import parse_log
@@ -231,7 +231,7 @@ class Chaos:
             answers = self.answers[partition]
             while answers and answers[-1][0] <= offset:
                 _, query, digest = answers.pop()
-                rows = select(query, [ledger.shards[partition]])
+                rows = select(query, [ledger.shards[partition]], ledger.topology)
                 assert hash(msgspec.json.encode(rows)) == digest, (query, partition, offset)
 
         async with aclosing(source.read()) as batches:

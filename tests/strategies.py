@@ -34,9 +34,9 @@ def random_event(random, workers, reports, number):
     statuses = ["OK", "OK", "CLOSED", "RECONCILING", "UNAVAIL", "REMOVED"]
     kind, fields = random.choice(
         [
-            ("worker_declared", {"capacity": amounts()}),
+            ("worker_declared", {"capacity": amounts(), "devices": {"gpu": ["0"]}}),
             *[("worker_status", {"status": random.choice(statuses)})] * 2,
-            *[("job_started", job(account=account))] * 3,
+            *[("job_started", job(account=account, partition="p"))] * 3,
             ("job_resized", job()),
             ("job_finished", {"job": random.choice("abc")}),
             *[("rusage", {"usage": {name: samples() for name in amounts()}})] * 3,

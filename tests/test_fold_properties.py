@@ -6,7 +6,7 @@ import msgspec
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from resledger.projections import FINDINGS, JOBS, POOLS, Ledger
+from resledger.projections import JOBS, POOLS, ROUNDS, Ledger
 from resledger.projections.ledger import TOPOLOGY
 from resledger.projections.tables import TABLES
 from resledger.schemas import now
@@ -31,7 +31,7 @@ def test_every_event_leaves_what_the_model_has(events):
         model.apply(msgspec.to_builtins(event))
         for table, wanted in (POOLS, model.pools()), (JOBS, model.jobs()):
             assert shown(msgspec.to_builtins(ledger.rows(table)), wanted) == wanted
-    assert ledger.rows(FINDINGS) == []
+    assert not any(row.corrected for row in ledger.rows(ROUNDS))
 
 
 @settings(max_examples=300)

@@ -17,6 +17,10 @@ LOG = [
 ROUND = event("round", 9, round=2)
 
 
+def corrections(ledger):
+    return [found for found in ledger.rows(FINDINGS) if found.kind.endswith("-corrected")]
+
+
 def tables(ledger):
     return ledger.rows(POOLS), ledger.rows(JOBS)
 
@@ -90,10 +94,11 @@ def test_the_healed_state_is_a_copy_so_the_same_damage_is_healed_again():
 def test_a_round_heals_an_event_hidden_from_the_live_fold(hidden):
     later = event("job_started", 5, job="d", reserved={"cpu": 16})
     ledger, healthy = Ledger().fold(LOG), tables(Ledger().fold([*LOG, hidden, later]))
-    ledger.shards[0].rebuild.apply(hidden)
+    ledger.shards[0].rebuild.apply(len(LOG), hidden)
+    ledger.shards[0].offset += 1
     assert tables(ledger.fold([later])) != healthy
     assert tables(ledger.fold([ROUND])) == healthy
-    assert [found.worker for found in ledger.rows(FINDINGS)] == [hidden.worker]
+    assert [found.worker for found in corrections(ledger)] == [hidden.worker]
 
 
 def test_a_frozen_worker_is_left_alone_until_it_thaws():

@@ -1,0 +1,146 @@
+"""Questions about the cluster as a whole: fit, usage and changes."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import aclosing
+from decimal import Decimal
+from typing import Any, Final
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+import click
+
+from resledger.cli import options
+from resledger.cli.output import print_csv, print_json, print_rows, print_table
+from resledger.cli.sources import query_source, replayed, replaying, warn_of_rejected
+from resledger.projections.changes import History
+from resledger.projections.fit import FIT, Request, parse_need
+from resledger.projections.usage import Meter, Period
+from resledger.schemas.errors import BadInput
+from resledger.schemas.events import Event
+from resledger.schemas.rows import ChangeRow, FitRow, UsageRow
+from resledger.schemas.times import END_OF_TIME, now
+from resledger.streams.address import Address, Service
+from resledger.streams.replay import Moment, read_until
+
+_UNITS: Final = {"cpu": ("core", 1), "mem": ("GiB", 1 << 30), "gpu": ("GPU", 1)}
+
+
+@click.command()
+@query_source
+@click.option("--account", required=True)
+@click.option("--partition", required=True)
+@click.option(
+    "--need", required=True, type=options.Parsed("need", parse_need), help="cpu=8,mem=16G"
+)
+@options.moment_options
+@options.format_option
+def fit(address: Address, moment: Moment, form: str, **request: Any) -> None:
+    """Show which of a partition's workers could take a request, and why the others could not.
+
+    \b
+    Example:
+      resledger fit --from http://127.0.0.1:6066 --account ml --partition gpu --need cpu=8,gpu=2
+    """
+    print_rows(asyncio.run(_fit(address, moment, **request)), FIT.columns, form)
+
+
+async def _fit(
+    address: Address, moment: Moment, account: str, partition: str, need: dict[str, int]
+) -> list[FitRow]:
+    if isinstance(address, Service) and moment == Moment():
+        from resledger.api.client import Client
+
+        async with Client(address.url) as client:
+            return await client.fit(account, partition, need)
+    ledger = await replayed(address, moment)
+    at = now() if moment == Moment() else ledger.topology.clock
+    return ledger.answer(FIT.query({}, arguments=Request(account, partition, need, at)))
+
+
+def _zone(name: str) -> ZoneInfo:
+    try:
+        return ZoneInfo(name)
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        raise BadInput(f"{name!r} is not a time zone such as UTC or Europe/Oslo") from None
+
+
+ZONE: Final = options.Parsed("zone", _zone)
+
+
+async def _feed(address: Address, moment: Moment, apply: Callable[[int, int, Event], None]) -> None:
+    rejected = 0
+    async with replaying(address) as source, aclosing(read_until(source, moment, None)) as batches:
+        async for batch in batches:
+            rejected += len(batch.rejected)
+            for offset, event in batch.events:
+                apply(batch.partition, offset, event)
+    warn_of_rejected(rejected)
+
+
+@click.command(context_settings={"show_default": True})
+@query_source
+@click.option(
+    "--by", type=click.Choice(["account", "user", "partition", "worker"]), default="account"
+)
+@options.period_options("Count from this time.", "Count until just before this time.")
+@click.option("--bucket", type=click.Choice(["hour", "day"]), help="A row for each hour or day.")
+@click.option("--zone", type=ZONE, default="UTC", help="Where a day begins at midnight.")
+@options.moment_options
+@options.format_option
+def usage(address: Address, moment: Moment, form: str, **asked: Any) -> None:
+    """Add up what jobs reserved and were charged, times how long they ran.
+
+    \b
+    Examples:
+      resledger usage --from ledger.db --by account
+      resledger usage --from ledger.db --by user --since 2026-09-01T00:00:00Z --bucket day
+    """
+    period = Period(**asked)
+    meter = Meter(period)
+    asyncio.run(_feed(address, moment, meter.apply))
+    rows = meter.rows()
+    labels = ["bucket"] * bool(period.bucket) + [period.by]
+
+    def lead(row: UsageRow) -> list[Any]:
+        return [row.bucket, row.label][-len(labels) :]
+
+    if form == "table":
+        resources = sorted({name for row in rows for name in row.charged_seconds})
+        units = {name: _UNITS.get(name, (name, 1)) for name in resources}
+        names = [
+            f"{unit}-hours {kind}" for unit, _ in units.values() for kind in ("reserved", "charged")
+        ]
+        print_table([*labels, *names], ([*lead(row), *_hours(row, units)] for row in rows))
+        return
+    names = [*labels, "reserved_seconds", "charged_seconds"]
+    cells = [[*lead(row), row.reserved_seconds, row.charged_seconds] for row in rows]
+    if form == "csv":
+        print_csv(names, cells)
+    else:
+        print_json([dict(zip(names, row, strict=True)) for row in cells])
+
+
+def _hours(row: UsageRow, units: dict[str, tuple[str, int]]) -> list[str]:
+    return [
+        f"{Decimal(seconds.get(name, 0)) / size / 3600:,.2f}"
+        for name, (_, size) in units.items()
+        for seconds in (row.reserved_seconds, row.charged_seconds)
+    ]
+
+
+@click.command()
+@query_source
+@options.period_options("Only changes from this time.", "Only changes before this time.")
+@options.moment_options
+@options.format_option
+def changes(address: Address, since: int, until: int | None, moment: Moment, form: str) -> None:
+    """List what changed in the workers' hardware, the partitions and the reservations.
+
+    \b
+    Example:
+      resledger changes --from ledger.db --since 2026-09-15T08:00:00Z --until 2026-09-15T10:00:00Z
+    """
+    history = History(since, END_OF_TIME if until is None else until)
+    asyncio.run(_feed(address, moment, history.apply))
+    rows = sorted(history.rows, key=lambda row: (row.at, row.kind, row.name))
+    print_rows(rows, ChangeRow.__struct_fields__, form)
