@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # A folder's time changes when it gains or loses a file, and then the strict editable install,
 # which links each file, must be made again.
-PACKAGES := api cli infra projections schemas schemas/avsc streams streams/sources
+PACKAGES := api cli infra projections schemas schemas/avsc streams streams/sources streams/sources/slurm
 
 .PHONY: demo test lint install pins
 
@@ -11,7 +11,7 @@ demo: install
 	@$(BIN)/resledger demo
 
 test: .venv/dev install
-	$(BIN)/pytest
+	$(BIN)/pytest -n 3 --dist loadfile
 
 lint: .venv/dev install
 	$(BIN)/ruff check

@@ -32,6 +32,7 @@ _MISTAKES: Final[Mapping[Cause, str]] = {
     "double-charge": "charged {job} twice when it started",
     "missed-release": "did not release {job} when it finished",
     "double-release": "released {job} twice when it finished",
+    "shared-release": "freed devices that another job holds when {job} finished",
     "awaiting-rebuild": "kept its frozen pool until the next round, which is harmless",
 }
 
@@ -98,7 +99,7 @@ def _row(episode: Episode) -> list[Any]:
     lasted = "still open"
     if episode.resolved_at:
         lasted = humanize.naturaldelta(episode.resolved_at - episode.first_seen)
-    resource = episode.resource + " (reserved)" * (episode.basis == "reserved")
+    resource = episode.resource + f" ({episode.basis})" * (episode.basis != "charged")
     peak = amount(episode.resource, episode.peak, sign=True)
     return [
         episode.worker,

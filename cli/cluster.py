@@ -1,26 +1,21 @@
 """Questions about the cluster as a whole: fit, usage and changes."""
 
 import asyncio
-from collections.abc import Callable
-from contextlib import aclosing
 from decimal import Decimal
 from typing import Any, Final
-from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import click
 
 from resledger.cli import options
 from resledger.cli.output import print_csv, print_json, print_rows, print_table
-from resledger.cli.sources import query_source, replayed, replaying, warn_of_rejected
+from resledger.cli.sources import feed, query_source, replayed
 from resledger.projections.changes import History
 from resledger.projections.fit import FIT, Request, parse_need
 from resledger.projections.usage import Meter, Period
-from resledger.schemas.errors import BadInput
-from resledger.schemas.events import Event
 from resledger.schemas.rows import ChangeRow, FitRow, UsageRow
 from resledger.schemas.times import END_OF_TIME, now
 from resledger.streams.address import Address, Service
-from resledger.streams.replay import Moment, read_until
+from resledger.streams.replay import Moment
 
 _UNITS: Final = {"cpu": ("core", 1), "mem": ("GiB", 1 << 30), "gpu": ("GPU", 1)}
 
@@ -57,26 +52,6 @@ async def _fit(
     return ledger.answer(FIT.query({}, arguments=Request(account, partition, need, at)))
 
 
-def _zone(name: str) -> ZoneInfo:
-    try:
-        return ZoneInfo(name)
-    except (ZoneInfoNotFoundError, ValueError, OSError):
-        raise BadInput(f"{name!r} is not a time zone such as UTC or Europe/Oslo") from None
-
-
-ZONE: Final = options.Parsed("zone", _zone)
-
-
-async def _feed(address: Address, moment: Moment, apply: Callable[[int, int, Event], None]) -> None:
-    rejected = 0
-    async with replaying(address) as source, aclosing(read_until(source, moment, None)) as batches:
-        async for batch in batches:
-            rejected += len(batch.rejected)
-            for offset, event in batch.events:
-                apply(batch.partition, offset, event)
-    warn_of_rejected(rejected)
-
-
 @click.command(context_settings={"show_default": True})
 @query_source
 @click.option(
@@ -84,7 +59,7 @@ async def _feed(address: Address, moment: Moment, apply: Callable[[int, int, Eve
 )
 @options.period_options("Count from this time.", "Count until just before this time.")
 @click.option("--bucket", type=click.Choice(["hour", "day"]), help="A row for each hour or day.")
-@click.option("--zone", type=ZONE, default="UTC", help="Where a day begins at midnight.")
+@click.option("--zone", type=options.ZONE, default="UTC", help="Where a day begins at midnight.")
 @options.moment_options
 @options.format_option
 def usage(address: Address, moment: Moment, form: str, **asked: Any) -> None:
@@ -97,7 +72,7 @@ def usage(address: Address, moment: Moment, form: str, **asked: Any) -> None:
     """
     period = Period(**asked)
     meter = Meter(period)
-    asyncio.run(_feed(address, moment, meter.apply))
+    asyncio.run(feed(address, moment, meter.apply))
     rows = meter.rows()
     labels = ["bucket"] * bool(period.bucket) + [period.by]
 
@@ -141,6 +116,6 @@ def changes(address: Address, since: int, until: int | None, moment: Moment, for
       resledger changes --from ledger.db --since 2026-09-15T08:00:00Z --until 2026-09-15T10:00:00Z
     """
     history = History(since, END_OF_TIME if until is None else until)
-    asyncio.run(_feed(address, moment, history.apply))
+    asyncio.run(feed(address, moment, history.apply))
     rows = sorted(history.rows, key=lambda row: (row.at, row.kind, row.name))
     print_rows(rows, ChangeRow.__struct_fields__, form)

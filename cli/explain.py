@@ -135,9 +135,7 @@ def _row(step: Step, focus: Focus, resource: str | None) -> list[Any]:
             return amounts(figures or {}, sign)
         return amount(resource, figures[resource], sign) if resource in figures else ""
 
-    basis = step.basis or (focus.episode.basis if focus.episode else "charged")
-    ours = {resource: 0} if resource else {}
-    ours |= step.in_use if basis == "charged" else step.reserved
+    ours = {resource: 0, **step.ledger} if resource else step.ledger
     drift = {name: told - ours.get(name, 0) for name, told in (step.reported or {}).items()}
     notes = ["<== CULPRIT"] * step.culprit + ([step.refused] if step.refused else [])
     job = focus.job or (focus.episode.job if focus.episode else None)

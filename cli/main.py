@@ -7,7 +7,18 @@ from typing import Final
 
 import click
 
-from resledger.cli import audit, broker, cluster, demo, explain, publish, queries, upkeep, worker
+from resledger.cli import (
+    audit,
+    broker,
+    cluster,
+    demo,
+    explain,
+    publish,
+    queries,
+    slurm,
+    upkeep,
+    worker,
+)
 from resledger.cli.output import PrintableFormatter, printable
 from resledger.infra.kafka import BrokerError
 from resledger.schemas.errors import BadInput, LedgerError
@@ -36,6 +47,8 @@ for _command in (
     explain.explain,
     publish.publish,
     publish.simulate,
+    slurm.bridge,
+    slurm.import_,
     upkeep.rejected,
     upkeep.reset,
     upkeep.verify,

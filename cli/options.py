@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
 from typing import Any, Final
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import click
 
@@ -15,6 +16,7 @@ from resledger.schemas.times import micros
 from resledger.streams.replay import Moment
 from resledger.streams.source import Progress
 
+LOG_FORMAT: Final = "%(asctime)s %(levelname)s %(message)s"
 SOURCES: Final = "a .jsonl or .avro file, -, an embedded log (.db), or kafka://HOST:PORT/NAMESPACE"
 
 
@@ -33,6 +35,16 @@ class Parsed(click.ParamType):
 
 
 TIME: Final = Parsed("time", micros)
+
+
+def _zone(name: str) -> ZoneInfo:
+    try:
+        return ZoneInfo(name)
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        raise BadInput(f"{name!r} is not a time zone such as UTC or Europe/Oslo") from None
+
+
+ZONE: Final = Parsed("zone", _zone)
 
 
 def from_option(parse: Callable[[str], object], what: str) -> Callable[[Any], Any]:

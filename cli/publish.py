@@ -20,6 +20,7 @@ from resledger.streams.source import FileSource, open_source
 from resledger.streams.sources import simulator
 from resledger.streams.sources.scheduler import DeltaScheduler
 
+_FAULTS: Final = [c for c in get_args(Cause) if c not in ("shared-release", "unexplained")]
 _STDIN: Final = EventsFile(None)
 
 to_option: Final = click.option(
@@ -105,10 +106,10 @@ def _report(published: Published, target: SourceAddress, sink: Sink) -> None:
 @click.option(
     "--fault",
     "faults",
-    type=click.Choice(get_args(Cause)[:-1]),
+    type=click.Choice(_FAULTS),
     metavar="CAUSE",
     multiple=True,
-    help=f"A fault of that scheduler, any number of: {', '.join(get_args(Cause)[:-1])}.",
+    help=f"A fault of that scheduler, any number of: {', '.join(_FAULTS)}.",
 )
 @click.option("--fault-rate", type=click.FloatRange(0, 1), default=0.1, help="Per opportunity.")
 @options.partitions_option

@@ -1,7 +1,7 @@
 """Getting an answer from whatever `--from` names."""
 
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import aclosing, asynccontextmanager
 from typing import Any, Final
 
 import click
@@ -9,8 +9,9 @@ import click
 from resledger.cli import options
 from resledger.projections.ledger import Ledger
 from resledger.projections.query import R, Table
+from resledger.schemas.events import Event
 from resledger.streams.address import Address, Service, parse_address
-from resledger.streams.replay import Moment, replay
+from resledger.streams.replay import Moment, read_until, replay
 from resledger.streams.source import Source, open_source
 
 query_source: Final = options.from_option(
@@ -36,6 +37,16 @@ async def replayed(address: Address, moment: Moment, worker: str | None = None) 
         ledger = await replay(source, moment, None if worker is None else [worker])
     warn_of_rejected(ledger.rejected)
     return ledger
+
+
+async def feed(address: Address, moment: Moment, apply: Callable[[int, int, Event], None]) -> None:
+    rejected = 0
+    async with replaying(address) as source, aclosing(read_until(source, moment, None)) as batches:
+        async for batch in batches:
+            rejected += len(batch.rejected)
+            for offset, event in batch.events:
+                apply(batch.partition, offset, event)
+    warn_of_rejected(rejected)
 
 
 def warn_of_rejected(count: int) -> None:

@@ -64,7 +64,7 @@ def worker(address: LogAddress, partitions: int | None, verbose: bool, **setting
       resledger worker --from kafka://127.0.0.1:9092/prod --port 6067
     """
     root = logging.getLogger()
-    root.handlers[0].setFormatter(PrintableFormatter("%(asctime)s %(levelname)s %(message)s"))
+    root.handlers[0].setFormatter(PrintableFormatter(options.LOG_FORMAT))
     if verbose:
         root.setLevel(logging.INFO)
     else:

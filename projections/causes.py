@@ -166,13 +166,21 @@ def _moves(
 ) -> dict[Cause, list[_Move]]:
     moves: dict[Cause, list[_Move]] = defaultdict(list)
     for clue in case.trail.between(after, until):
-        move = clue.move if case.basis == "charged" else clue.move_reserved or {}
+        move = _move_on(case.basis, clue)
         vector = tuple(move.get(resource, 0) for resource in resources)
         if any(vector):
-            moves[clue.cause].append(_Move(vector, clue))
+            # A device that is counted once cannot be charged or released twice.
+            if case.basis != "distinct" or clue.cause not in _OPPOSITES:
+                moves[clue.cause].append(_Move(vector, clue))
             if clue.adds_up and clue.cause in _OPPOSITES:
                 moves[_OPPOSITES[clue.cause]].append(_Move(tuple(-n for n in vector), clue))
     return moves
+
+
+def _move_on(basis: Basis, clue: Clue) -> Mapping[str, int]:
+    if clue.cause == "shared-release":
+        return clue.move if basis == "distinct" else {}
+    return clue.move if basis == "charged" else clue.move_reserved or {}
 
 
 def _one_or_all(cause: Cause, moves: list[_Move], target: Vector) -> list[Suspect]:

@@ -85,6 +85,8 @@ class Trail(Struct, gc=False):
             self._start(offset, event, job, refusal)
         elif isinstance(event, JobFinished) and not refusal:
             self._finish(offset, event, job)
+            if job and job.devices and "distinct" in worker.reported_at:
+                self._shared_release(offset, event, job.devices, pool)
         if isinstance(event, Resync) and not refusal:
             self._push(offset, event, worker)
         return refusal
@@ -152,6 +154,16 @@ class Trail(Struct, gc=False):
                 del self.released[next(iter(self.released))]
         elif first := self.released.get(event.job):
             self.clues.append(replace(first, offset=offset, shows_at=offset, adds_up=False))
+
+    def _shared_release(
+        self, offset: int, event: JobFinished, devices: Mapping[str, tuple[str, ...]], pool: Pool
+    ) -> None:
+        shared = {
+            resource: -sum(pool.is_held(resource, device) for device in set(ids))
+            for resource, ids in devices.items()
+        }
+        if any(shared.values()):
+            self._note("shared-release", offset, event, event.job, shared)
 
     def _change_while_frozen(
         self,

@@ -113,7 +113,7 @@ class Drift:
             trail.lost_until = offset
             return rules.apply(pool.worker, offset, event, pool)
         for gauge in gauges:
-            figure = _figure(pool, gauge)
+            figure = pool.figures(gauge.basis).get(gauge.resource, 0)
             if figure < gauge.low:
                 gauge.low = figure
             elif figure > gauge.high:
@@ -209,7 +209,7 @@ class Drift:
 
     def _compare(self, offset: int, report: PoolReported, pool: Pool, watch: Watch) -> None:
         self.on_compared(report)
-        figures = pool.in_use if report.basis == "charged" else pool.reserved
+        figures = pool.figures(report.basis)
         differences = {name: told - figures.get(name, 0) for name, told in report.in_use.items()}
         gauges = {gauge.resource: gauge for gauge in watch.gauges if gauge.basis == report.basis}
         if report.basis == "charged":
@@ -277,10 +277,6 @@ class Drift:
 
 
 _UNEXPLAINED: Final = Explanation("unexplained", None, None)
-
-
-def _figure(pool: Pool, gauge: Gauge) -> int:
-    return (pool.in_use if gauge.basis == "charged" else pool.reserved).get(gauge.resource, 0)
 
 
 def _needed_after(gauge: Gauge) -> int:

@@ -19,6 +19,11 @@ class Place(Struct, frozen=True, order=True, gc=False):
     at: int
 
 
+class Loss(Struct, frozen=True, gc=False):
+    place: Place
+    seen_at: int  # The job's last change.
+
+
 class Job(Struct, gc=False):
     reserved: dict[str, int]
     samples: dict[str, int]
@@ -54,7 +59,7 @@ class Worker(Struct, gc=False):
     frozen_since: Place | None = None
     declared: Place | None = None  # Where it got its devices.
     # Since the last complete resync, and not since accounted for.
-    lost: dict[str, Place] = {}
+    lost: dict[str, Loss] = {}
     adopted: dict[str, Place] = {}
 
     @property

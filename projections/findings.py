@@ -13,7 +13,7 @@ from resledger.projections.query import Query, Table
 from resledger.projections.shard import JOBS_PER_FINDING, Shard
 from resledger.projections.topology import Definitions, Topology, admits
 from resledger.schemas.rows import FindingRow
-from resledger.schemas.times import SECOND, as_datetime
+from resledger.schemas.times import SECOND, as_datetime, rfc3339
 from resledger.schemas.units import amount
 
 LONG_FREEZE: Final = 600 * SECOND
@@ -110,8 +110,9 @@ def _trespasses(name: str, worker: Worker, defined: Definitions, now: int) -> It
 
 
 def _resyncs(worker: Worker) -> Iterator[_Fault]:
-    for job, since in worker.lost.items():
-        yield _Fault("jobs-lost", since, [job], "the worker no longer has them, and none finished")
+    for job, loss in worker.lost.items():
+        detail = f"{job} is gone without finishing, last seen {rfc3339(loss.seen_at)}"
+        yield _Fault("jobs-lost", loss.place, [job], detail)
     for job, since in worker.adopted.items():
         yield _Fault(
             "jobs-adopted", since, [job], "the worker has them, and none was seen to start"

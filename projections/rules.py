@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any, Final
 
-from resledger.projections.facts import NEVER, Job, Place, Worker
+from resledger.projections.facts import NEVER, Job, Loss, Place, Worker
 from resledger.schemas.events import (
     MAX_AMOUNT,
     JobFinished,
@@ -235,9 +235,9 @@ def _reserve(job: Job, stated: JobStarted | JobResized | ListedJob, at: int, boo
 
 def _lose(worker: Worker, jobs: list[str], at: int, books: Books) -> None:
     for name in jobs:
-        books.release(worker.jobs.pop(name))
+        books.release(job := worker.jobs.pop(name))
         worker.adopted.pop(name, None)
-        worker.lost[name] = Place(books.offset, at)
+        worker.lost[name] = Loss(Place(books.offset, at), job.changed_at)
 
 
 def _account_for(worker: Worker, job: str) -> None:

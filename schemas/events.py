@@ -27,7 +27,7 @@ Amount = Annotated[int, Meta(ge=0, le=MAX_AMOUNT)]
 Amounts = Annotated[dict[Name, Amount], Meta(max_length=MAX_RESOURCES)]
 Devices = Annotated[dict[Name, tuple[Name, ...]], Meta(max_length=MAX_RESOURCES)]
 Status = Literal["OK", "CLOSED", "RECONCILING", "UNAVAIL", "REMOVED"]
-Basis = Literal["charged", "reserved"]
+Basis = Literal["charged", "reserved", "distinct"]
 
 
 class _Event(Struct, frozen=True, gc=False, forbid_unknown_fields=True):

@@ -18,6 +18,7 @@ Cause = Literal[
     "double-charge",
     "missed-release",
     "double-release",
+    "shared-release",
     "awaiting-rebuild",
     "unexplained",
 ]

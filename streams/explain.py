@@ -52,7 +52,7 @@ class Step(Struct):
     event: WorkerEvent | Round
     status: Status
     in_use: dict[str, int]
-    reserved: dict[str, int]
+    ledger: dict[str, int]  # On the basis of this report, or else of the episode.
     reported: dict[str, int] | None
     basis: Basis | None
     refused: str | None
@@ -78,6 +78,7 @@ async def tell(source: Source, moment: Moment, focus: Focus) -> Story:
     shard = Shard(partition_of(focus.worker, source.partitions))
     episode = focus.episode
     culprit = episode.event.offset if episode and episode.event else None
+    basis: Basis = episode.basis if episode else "charged"
     lead: deque[Step] = deque(maxlen=focus.context)
     steps: list[Step] = []
     begun, following, calm_at, running = False, None, None, False
@@ -93,7 +94,7 @@ async def tell(source: Source, moment: Moment, focus: Focus) -> Story:
                 event=event,
                 status=pool.worker.status,
                 in_use=dict(pool.in_use),
-                reserved=dict(pool.reserved),
+                ledger=dict(pool.figures(report.basis if report else basis)),
                 reported=report.in_use if report else None,
                 basis=report.basis if report else None,
                 refused=refusal,
@@ -141,8 +142,7 @@ def _names(event: Event, job: str) -> bool:
 
 
 def _agrees(step: Step) -> bool:
-    figures = step.in_use if step.basis == "charged" else step.reserved
-    return all(told == figures.get(name, 0) for name, told in (step.reported or {}).items())
+    return all(told == step.ledger.get(name, 0) for name, told in (step.reported or {}).items())
 
 
 async def reproduce(source: Source, moment: Moment, focus: Focus, story: Story) -> list[Event]:

@@ -24,7 +24,8 @@ from resledger.streams.kafka_client import patiently, plain_errors, security
 from resledger.streams.kafka_log import KafkaLog
 from resledger.streams.log import Batch, Log
 from resledger.streams.node import Node
-from resledger.streams.worker import AddRoutes, Settings, first_to_end, work
+from resledger.streams.tasks import first_to_end
+from resledger.streams.worker import AddRoutes, Settings, work
 
 logger = logging.getLogger(__name__)
 

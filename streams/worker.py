@@ -19,6 +19,7 @@ from resledger.streams.embedded_log import worker_lock
 from resledger.streams.log import Batch, Log
 from resledger.streams.node import Node
 from resledger.streams.records import to_messages
+from resledger.streams.tasks import first_to_end
 
 AddRoutes = Callable[[web.Application, Node], None]
 
@@ -49,19 +50,6 @@ def claim_port(host: str, port: int) -> int:
         raise LedgerError(
             f"cannot listen on {host} port {port} ({reason}): choose another with --host or --port"
         ) from None
-
-
-async def first_to_end(*duties: Awaitable[object]) -> None:
-    """Run these until one returns or fails, and then cancel the others."""
-    tasks = [asyncio.ensure_future(duty) for duty in duties]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-    for task in done:
-        task.result()
 
 
 async def work(
