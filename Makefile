@@ -1,11 +1,12 @@
 PYTHON ?= python3
+COMPOSE ?= docker compose
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # A folder's time changes when it gains or loses a file, and then the strict editable install,
 # which links each file, must be made again.
 PACKAGES := api cli infra projections schemas schemas/avsc streams streams/sources streams/sources/slurm
 
-.PHONY: demo test lint install pins
+.PHONY: demo test lint install pins check-deploy
 
 demo: install
 	@$(BIN)/resledger demo
@@ -35,3 +36,13 @@ $(BIN)/python:
 .venv/dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) -c constraints.txt -e '.[dev]' --config-settings editable_mode=strict
 	@touch $@ .venv/installed
+
+# Needs hadolint, Docker's compose plugin, systemd and promtool.
+check-deploy:
+	hadolint infra/deploy/Dockerfile
+	RESLEDGER_TOKEN=example $(COMPOSE) -f infra/deploy/compose.yaml config --quiet
+	promtool check rules infra/deploy/alerts.yml
+	@units=$$(mktemp -d) && trap 'rm -r $$units' EXIT && \
+		for unit in infra/deploy/*.service; do \
+			sed 's|/opt/resledger|$(CURDIR)/.venv|' $$unit > $$units/$${unit##*/}; done && \
+		systemd-analyze verify $$units/*.service

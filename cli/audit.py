@@ -28,11 +28,11 @@ _MISTAKES: Final[Mapping[Cause, str]] = {
     "reset-while-frozen": "reset the frozen pool at a round",
     "sentinel-charged": 'charged a "not measured" sample of {job}',
     "usage-reset-by-resync": "forgot the usage of {job} at a resync",
-    "missed-charge": "did not charge {job} when it started",
-    "double-charge": "charged {job} twice when it started",
-    "missed-release": "did not release {job} when it finished",
-    "double-release": "released {job} twice when it finished",
-    "shared-release": "freed devices that another job holds when {job} finished",
+    "missed-charge": "never charged {job}",
+    "double-charge": "charged {job} twice",
+    "missed-release": "never released {job}",
+    "double-release": "released {job} twice",
+    "shared-release": "freed the devices of {job}, though another job holds them",
     "awaiting-rebuild": "kept its frozen pool until the next round, which is harmless",
 }
 
