@@ -6,7 +6,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # which links each file, must be made again.
 PACKAGES := api cli infra projections schemas schemas/avsc streams streams/sources streams/sources/slurm
 
-.PHONY: demo test lint install pins check-deploy
+.PHONY: demo test lint install bench pins check-deploy
 
 demo: install
 	@$(BIN)/resledger demo
@@ -20,6 +20,14 @@ lint: .venv/dev install
 	$(BIN)/mypy
 
 install: .venv/installed
+
+bench: .venv/dev install build/peers
+	$(BIN)/python benchmarks/fold.py $(ARGS)
+
+build/peers: benchmarks/peers/requirements.txt
+	$(PYTHON) -m venv $@
+	$@/bin/python -m pip install --quiet --disable-pip-version-check -r $<
+	@touch $@
 
 # Needs uv.
 pins:

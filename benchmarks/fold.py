@@ -1,4 +1,4 @@
-"""Times a worker folding a backlog on real Kafka, beside a peer on the same topic.
+"""Times a worker folding a backlog on real Kafka, beside its peers on the same topic.
 
 The clock runs from the moment a process has its partitions until it has folded the last record.
 The run fails unless every contender ends with the same pools.
@@ -6,12 +6,13 @@ The run fails unless every contender ends with the same pools.
 
 import asyncio
 import json
+import logging
 import statistics
 import subprocess
 import sys
 import time
-import uuid
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -20,18 +21,22 @@ import psutil
 from tabulate import tabulate
 
 from resledger.api import Client
-from resledger.infra.kafka import LocalKafka, free_port
+from resledger.infra.kafka import LocalKafka, fetch_jars, free_port
 from resledger.projections import POOLS
+from resledger.projections.facts import total
 from resledger.projections.ledger import TOPOLOGY
 from resledger.schemas import Rusage
 from resledger.streams import Producer
 from resledger.streams.sources.simulator import Workload, simulate
 
+ROOT = Path(__file__).absolute().parent.parent
+PEERS = ROOT / "benchmarks" / "peers"
+PEERS_PYTHON = ROOT / "build" / "peers" / "bin" / "python"
 PARTITIONS = 12
 CALM = {"burst_chance": 0, "job_steps": 100, "resync_every": 100}
 WORKLOADS = {
-    "1-sample": Workload(workers=2000, steps=150, jobs_per_worker=1, **CALM),
-    "32-samples": Workload(workers=10_000, steps=24, jobs_per_worker=32, **CALM),
+    "1-sample": Workload(workers=2000, steps=100, jobs_per_worker=1, **CALM),
+    "32-samples": Workload(workers=10_000, steps=20, jobs_per_worker=32, **CALM),
     "bursts": Workload(workers=1000, steps=40, burst_chance=0.5),
 }
 
@@ -69,72 +74,98 @@ def stopwatch(process):
 
 
 async def ours(log, position, scratch):
-    port = free_port()
-    command = [sys.executable, "-m", "resledger.cli", "worker", "--from", log, "--port", port]
-    with running(command, scratch) as process:
+    port, command = free_port(), [sys.executable, "-m", "resledger.cli"]
+    # Or the last run's checkpoints would leave nothing to fold.
+    subprocess.run([*command, "reset", "--from", log], check=True, capture_output=True)
+    with running([*command, "worker", "--from", log, "--port", port], scratch) as process:
         await_line(process, "Serving")
         stop = stopwatch(process)
         async with Client(f"http://127.0.0.1:{port}", patience=3600) as client:
             await client.page(POOLS, limit=1, min_position=position)
             measured = stop()
-            return measured, {pool.worker: pool.in_use for pool in await client.rows(POOLS)}
+            pools = {pool.worker: pool.in_use for pool in await client.rows(POOLS)}
+        process.terminate()
+        process.communicate()
+    return measured, pools
 
 
-async def stock_faust(log, position, scratch):
-    server, namespace = log.removeprefix("kafka://").split("/")
-    records = sum(end for partition, end in position.items() if partition != TOPOLOGY)
-    script = Path(__file__).with_name("stock_faust.py").absolute()
-    command = [sys.executable, script, server, f"{namespace}.events", PARTITIONS, records]
-    with running(command, scratch) as process:
-        await_line(process, "started")
-        stop = stopwatch(process)
-        await_line(process, "done")
-        return stop(), json.loads(next(line for line in process.stdout if line.startswith("{")))
+def peer(command):
+    async def run(log, position, scratch):
+        server, namespace = log.removeprefix("kafka://").split("/")
+        records = sum(end for partition, end in position.items() if partition != TOPOLOGY)
+        arguments = server, f"{namespace}.events", PARTITIONS, records, ROOT / "schemas" / "avsc"
+        with running([*command(scratch), *arguments], scratch) as process:
+            await_line(process, "started")
+            stop = stopwatch(process)
+            await_line(process, "done")
+            measured = stop()
+            pools = json.loads(next(line for line in process.stdout if line.startswith("{")))
+        return measured, {name: total([in_use]) for name, in_use in pools.items()}
+
+    return run
 
 
-CONTENDERS = {"resledger": ours, "stock Faust": stock_faust}
+def java(scratch):
+    path = f"{fetch_jars(PEERS / 'pom.xml')}/*:{scratch}"
+    subprocess.run(["javac", "-cp", path, "-d", scratch, PEERS / "OnKafkaStreams.java"], check=True)
+    return "java", "-cp", path, "-XX:+UseParallelGC", "OnKafkaStreams"
 
 
-async def measure(server, name, runs, seed, scratch):
-    events = list(simulate(WORKLOADS[name], seed))
-    samples = sum(len(event.usage["mem"]) for event in events if isinstance(event, Rusage))
-    results = {contender: [] for contender in CONTENDERS}
-    for _ in range(runs):
-        # A log of its own for each run, so that no checkpoint or offset is left from the last.
-        log = f"kafka://{server}/bench-{uuid.uuid4().hex[:8]}"
-        async with Producer(log, partitions=PARTITIONS) as producer:
-            for start in range(0, len(events), 10_000):
-                await producer.publish(*events[start : start + 10_000])
-        answers = []
-        for contender, run in CONTENDERS.items():
-            measured, pools = await run(log, producer.position, scratch)
-            results[contender].append(measured)
-            answers.append(pools)
-            if pools != answers[0]:
-                raise click.ClickException(f"{contender} ended with other pools on {name}")
+CONTENDERS = {
+    "resledger": ours,
+    "bytewax": peer(lambda _: [PEERS_PYTHON, PEERS / "on_bytewax.py"]),
+    "quix": peer(lambda _: [PEERS_PYTHON, PEERS / "on_quix.py"]),
+    "kafka-streams": peer(java),
+    "stock-faust": peer(lambda _: [sys.executable, PEERS / "stock_faust.py"]),
+}
+
+
+async def measure(server, name, contenders, runs, seed, scratch):
+    log, events, samples = f"kafka://{server}/{name}", 0, 0
+    async with Producer(log, partitions=PARTITIONS) as producer:
+        traffic = simulate(WORKLOADS[name], seed)
+        while some := list(islice(traffic, 10_000)):
+            await producer.publish(*some)
+            events += len(some)
+            samples += sum(len(one.usage["mem"]) for one in some if isinstance(one, Rusage))
+    results, wanted = {contender: [] for contender in contenders}, None
+    for contender in contenders * runs:
+        measured, pools = await CONTENDERS[contender](log, producer.position, scratch)
+        results[contender].append(measured)
+        if pools != (wanted := wanted or pools):
+            raise click.ClickException(f"{contender} ended with other pools on {name}")
     rows = []
     for contender, measured in results.items():
         seconds, cpu, peak = map(statistics.median, zip(*measured, strict=True))
-        rates = len(events) / seconds, samples / seconds, len(events) / cpu
-        rows.append([name, len(events), contender, *rates, peak])
+        rows.append(
+            [
+                name,
+                contender,
+                events / seconds,
+                samples / seconds,
+                events / cpu,
+                samples / cpu,
+                peak,
+            ]
+        )
     return rows
 
 
-@click.command(help=__doc__)
+@click.command(help=__doc__, context_settings={"show_default": True})
 @click.option(
-    "--workload", "names", type=click.Choice(WORKLOADS), multiple=True, default=list(WORKLOADS)
+    "--workload", "names", type=click.Choice(WORKLOADS), multiple=True, default=[*WORKLOADS]
 )
-@click.option("--runs", default=3, show_default=True, help="The median is reported.")
-@click.option("--seed", default=0, show_default=True)
-def main(names, runs, seed):
+@click.option("--skip", type=click.Choice([*CONTENDERS][1:]), multiple=True)
+@click.option("--runs", default=3, help="The median is reported.")
+@click.option("--seed", default=0)
+def main(names, skip, runs, seed):
+    logging.disable(logging.ERROR)
+    contenders = [contender for contender in CONTENDERS if contender not in skip]
+    headers = "Workload", "", "Events/s", "Samples/s", "Events/CPU-s", "Samples/CPU-s", "Peak MiB"
     with TemporaryDirectory() as scratch, LocalKafka(Path(scratch)) as kafka:
-        rows = [
-            row
-            for name in names
-            for row in asyncio.run(measure(kafka.server, name, runs, seed, scratch))
-        ]
-    headers = "Workload", "Events", "", "Events/s", "Samples/s", "Events/CPU-s", "Peak MiB"
-    print(tabulate(rows, headers, "github", floatfmt=",.0f", intfmt=","))
+        for name in names:
+            rows = asyncio.run(measure(kafka.server, name, contenders, runs, seed, scratch))
+            print(tabulate(rows, headers, "github", floatfmt=",.0f"), flush=True)
 
 
 if __name__ == "__main__":

@@ -90,7 +90,8 @@ class KafkaLog:
         return {key: value for key, value in latest.items() if key and value}
 
     async def discard(self, outputs: Sequence[Output]) -> None:
-        await kafka_topics.recreate(self._kafka, outputs)
+        async with patiently(self._kafka):
+            await kafka_topics.recreate(self._kafka, outputs)
 
     def _places(self, partitions: Iterable[int]) -> dict[int, Any]:
         events, topology = self._kafka.topic("events"), self._kafka.topic("topology")

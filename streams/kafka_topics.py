@@ -7,7 +7,13 @@ from typing import Any, Final
 
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
-from aiokafka.errors import TopicAlreadyExistsError, for_code
+from aiokafka.errors import (
+    CoordinatorLoadInProgressError,
+    CoordinatorNotAvailableError,
+    NotCoordinatorError,
+    TopicAlreadyExistsError,
+    for_code,
+)
 
 from resledger.schemas.errors import BadInput, LedgerError
 from resledger.streams.address import Kafka
@@ -18,6 +24,11 @@ Topics = Mapping[str, list[dict[str, Any]]]  # Each one's partitions, by its sho
 DEFAULT_PARTITIONS: Final = 12
 MAX_OUTPUT_BYTES: Final = 16 << 20  # A rejection holds the whole record, and more.
 
+_NO_COORDINATOR: Final = (
+    CoordinatorLoadInProgressError,
+    CoordinatorNotAvailableError,
+    NotCoordinatorError,
+)
 _KEEP_EVERYTHING: Final = {
     "cleanup.policy": "delete",
     "retention.ms": "-1",
@@ -97,11 +108,15 @@ async def check(address: Kafka, partitions: int) -> None:
 
 async def members(admin: Any, address: Kafka) -> list[str]:
     """The client ids of the namespace's running workers."""
-    (response,) = await admin.describe_consumer_groups([address.topic("workers")])
-    code, *_, found = response.groups[0][:6]
-    if code:
-        raise for_code(code)()
-    return [member[1] for member in found]
+    while True:
+        try:
+            (response,) = await admin.describe_consumer_groups([address.topic("workers")])
+            code, *_, found = response.groups[0][:6]
+            if code:
+                raise for_code(code)()
+            return [member[1] for member in found]
+        except _NO_COORDINATOR:  # A new or restarted broker takes a moment to elect one.
+            await asyncio.sleep(0.1)
 
 
 async def recreate(address: Kafka, names: Sequence[str]) -> None:

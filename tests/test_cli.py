@@ -33,6 +33,7 @@ def test_the_local_broker_keeps_its_topics_between_runs(tmp_path):
                 assert log.startswith("kafka://127.0.0.1:")
                 if first:
                     run("publish", "--from", INCIDENT, "--to", log)
+                    run("reset", "--from", log)  # Before the broker has any group coordinator.
                 assert ask("pools", log) == ask("pools", INCIDENT)
             finally:
                 kafka.terminate()

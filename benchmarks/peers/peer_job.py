@@ -17,7 +17,7 @@ def _load(file):
     return mark, (file.name.split(".")[0], fastavro.parse_schema(json.loads(canonical)))
 
 
-SCHEMAS = dict(map(_load, (Path(__file__).parent.parent / "schemas" / "avsc").iterdir()))
+SCHEMAS = dict(map(_load, (Path(__file__).parents[2] / "schemas" / "avsc").iterdir()))
 
 
 def decode(value):
@@ -80,3 +80,11 @@ def report(workers):
     print("done", flush=True)
     pools = {name: {r: n for r, n in one["in_use"].items() if n} for name, one in workers}
     print(json.dumps(pools), flush=True)
+
+
+def fold_after_rounds(worker, rounds, kind, event):
+    """For a peer that cannot visit every key at a round: re-sum at the worker's next event."""
+    if worker.get("rounds") != rounds:
+        worker["rounds"] = rounds
+        resum(worker)
+    fold(worker, kind, event)
