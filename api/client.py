@@ -13,7 +13,7 @@ import msgspec
 from yarl import URL
 
 from resledger.api.access import authorization, is_loopback
-from resledger.api.shapes import MAX_LIMIT, Catalog, Lookup, Page, Problem, TableInfo
+from resledger.api.shapes import MAX_LIMIT, NO_SUCH_ROW, Catalog, Lookup, Page, Problem, TableInfo
 from resledger.projections.fit import FIT
 from resledger.projections.query import R, Table
 from resledger.schemas.errors import BadInput, LedgerError, Unavailable
@@ -152,7 +152,9 @@ class Client:
             raise LedgerError(
                 f"{self._url} did not answer as a resledger worker does (HTTP {response.status})"
             ) from None
-        kinds = {400: BadInput, 404: _Missing, 503: Unavailable}
+        if problem.type == NO_SUCH_ROW:
+            raise _Missing(problem.detail)
+        kinds = {400: BadInput, 404: BadInput, 503: Unavailable}
         raise kinds.get(problem.status, LedgerError)(problem.detail)
 
 

@@ -3,12 +3,12 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any, Final, Generic, TypeVar, cast
+from typing import Annotated, Any, Final, Generic, TypeVar, cast
 
 import aiohttp
 import msgspec
 
-from resledger.api.shapes import Problem
+from resledger.api.shapes import MAX_LIMIT, Problem
 from resledger.projections.fit import FIT
 from resledger.projections.ledger import TOPOLOGY
 from resledger.projections.query import Query, R, combine, select
@@ -31,7 +31,7 @@ class PeerRequest(msgspec.Struct):
     table: str
     where: dict[str, Any]
     after: tuple[Any, ...] | None
-    limit: int | None
+    limit: Annotated[int, msgspec.Meta(ge=1, le=2 * MAX_LIMIT)] | None
     arguments: Any
     wanted: dict[int, int]  # The partitions to read, and the offset that each must have reached.
 
@@ -66,7 +66,7 @@ class Gatherer:
 
     async def _select_everywhere(self, query: Query[R], at_least: Position) -> list[Selection[Any]]:
         node, partitions = self._node, self._node.log.partitions
-        worker = query.where.get("worker")
+        worker = query.only_worker
         needed = range(partitions) if worker is None else [partition_of(worker, partitions)]
         by_owner: dict[str, dict[int, int]] = defaultdict(
             lambda: {TOPOLOGY: at_least.get(TOPOLOGY, 0)}

@@ -15,7 +15,15 @@ from aiohttp.typedefs import Handler
 from resledger.api import health, openapi
 from resledger.api.access import Access, authorization
 from resledger.api.gather import PEER_PATH, WAIT_SECONDS, Gatherer
-from resledger.api.shapes import DEFAULT_LIMIT, MAX_LIMIT, Lookup, Page, Problem, describe_tables
+from resledger.api.shapes import (
+    DEFAULT_LIMIT,
+    MAX_LIMIT,
+    NO_SUCH_ROW,
+    Lookup,
+    Page,
+    Problem,
+    describe_tables,
+)
 from resledger.projections.fit import FIT, Request, parse_need
 from resledger.projections.query import Key, Table
 from resledger.projections.tables import TABLES
@@ -74,9 +82,11 @@ async def _problems(request: web.Request, handler: Handler) -> web.StreamRespons
         return _problem(500, "the worker's log has the details")
 
 
-def _problem(status: int, detail: str, headers: dict[str, str] | None = None) -> web.Response:
+def _problem(
+    status: int, detail: str, headers: dict[str, str] | None = None, kind: str = "about:blank"
+) -> web.Response:
     readable = detail.encode(errors="backslashreplace").decode()
-    body = msgspec.json.encode(Problem("about:blank", HTTPStatus(status).phrase, status, readable))
+    body = msgspec.json.encode(Problem(kind, HTTPStatus(status).phrase, status, readable))
     return web.Response(
         body=body, status=status, headers=headers, content_type="application/problem+json"
     )
@@ -127,7 +137,9 @@ async def _row(request: web.Request) -> web.Response:
     query = table.query(dict(zip(table.key, key, strict=True)))
     rows, position = await request.app[_GATHERER].answer(query, at_least)
     if not rows:
-        raise web.HTTPNotFound(text=f"{table.name} has no row {key} at position {position}")
+        return _problem(
+            404, f"{table.name} has no row {key} at position {position}", kind=NO_SUCH_ROW
+        )
     return _json(Lookup(rows[0], str(position)))
 
 

@@ -10,6 +10,7 @@ from resledger.streams.address import Embedded, LogAddress
 
 DEFAULT_LIMIT: Final = 1000
 MAX_LIMIT: Final = 10_000
+NO_SUCH_ROW: Final = "urn:resledger:no-such-row"  # A problem's type. Other 404s are wrong paths.
 
 
 class Page(Struct, Generic[R]):

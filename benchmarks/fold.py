@@ -11,8 +11,6 @@ import statistics
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
-from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -21,43 +19,24 @@ import psutil
 from tabulate import tabulate
 
 from resledger.api import Client
-from resledger.infra.kafka import LocalKafka, fetch_jars, free_port
+from resledger.infra.kafka import LocalKafka, fetch_jars
 from resledger.projections import POOLS
 from resledger.projections.facts import total
 from resledger.projections.ledger import TOPOLOGY
 from resledger.schemas import Rusage
-from resledger.streams import Producer
+from resledger.streams.kafka_topics import DEFAULT_PARTITIONS
 from resledger.streams.sources.simulator import Workload, simulate
+
+from rig import CALM, await_line, fill, mebibytes, running, seconds_for, worker
 
 ROOT = Path(__file__).absolute().parent.parent
 PEERS = ROOT / "benchmarks" / "peers"
 PEERS_PYTHON = ROOT / "build" / "peers" / "bin" / "python"
-PARTITIONS = 12
-CALM = {"burst_chance": 0, "job_steps": 100, "resync_every": 100}
 WORKLOADS = {
     "1-sample": Workload(workers=2000, steps=100, jobs_per_worker=1, **CALM),
     "32-samples": Workload(workers=10_000, steps=20, jobs_per_worker=32, **CALM),
     "bursts": Workload(workers=1000, steps=40, burst_chance=0.5),
 }
-
-
-@contextmanager
-def running(command, scratch):
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen(map(str, command), cwd=scratch, **pipes) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
-
-
-def await_line(process, word):
-    said = []
-    for line in process.stdout:
-        if word in line:
-            return
-        said.append(line)
-    raise click.ClickException(f"{process.args} ended before {word!r}:\n{''.join(said[-20:])}")
 
 
 def stopwatch(process):
@@ -66,34 +45,34 @@ def stopwatch(process):
     began, cpu = time.monotonic(), sum(watched.cpu_times()[:2])
 
     def stop():
-        status = Path(f"/proc/{process.pid}/status").read_text()
-        peak = int(status.partition("VmHWM:")[2].split()[0]) / 1024
-        return time.monotonic() - began, sum(watched.cpu_times()[:2]) - cpu, peak
+        used = sum(watched.cpu_times()[:2]) - cpu
+        return time.monotonic() - began, used, mebibytes(process)
 
     return stop
 
 
 async def ours(log, position, scratch):
-    port, command = free_port(), [sys.executable, "-m", "resledger.cli"]
-    # Or the last run's checkpoints would leave nothing to fold.
-    subprocess.run([*command, "reset", "--from", log], check=True, capture_output=True)
-    with running([*command, "worker", "--from", log, "--port", port], scratch) as process:
-        await_line(process, "Serving")
+    seconds_for(
+        "reset", "--from", log
+    )  # Or the last run's checkpoints would leave nothing to fold.
+    with worker(log) as (process, url):
         stop = stopwatch(process)
-        async with Client(f"http://127.0.0.1:{port}", patience=3600) as client:
+        async with Client(url, patience=3600) as client:
             await client.page(POOLS, limit=1, min_position=position)
-            measured = stop()
-            pools = {pool.worker: pool.in_use for pool in await client.rows(POOLS)}
-        process.terminate()
-        process.communicate()
-    return measured, pools
+            return stop(), {pool.worker: pool.in_use for pool in await client.rows(POOLS)}
 
 
 def peer(command):
     async def run(log, position, scratch):
         server, namespace = log.removeprefix("kafka://").split("/")
         records = sum(end for partition, end in position.items() if partition != TOPOLOGY)
-        arguments = server, f"{namespace}.events", PARTITIONS, records, ROOT / "schemas" / "avsc"
+        arguments = (
+            server,
+            f"{namespace}.events",
+            DEFAULT_PARTITIONS,
+            records,
+            ROOT / "schemas" / "avsc",
+        )
         with running([*command(scratch), *arguments], scratch) as process:
             await_line(process, "started")
             stop = stopwatch(process)
@@ -121,16 +100,12 @@ CONTENDERS = {
 
 
 async def measure(server, name, contenders, runs, seed, scratch):
-    log, events, samples = f"kafka://{server}/{name}", 0, 0
-    async with Producer(log, partitions=PARTITIONS) as producer:
-        traffic = simulate(WORKLOADS[name], seed)
-        while some := list(islice(traffic, 10_000)):
-            await producer.publish(*some)
-            events += len(some)
-            samples += sum(len(one.usage["mem"]) for one in some if isinstance(one, Rusage))
+    log, traffic = f"kafka://{server}/{name}", list(simulate(WORKLOADS[name], seed))
+    position, events = await fill(log, traffic), len(traffic)
+    samples = sum(len(one.usage["mem"]) for one in traffic if isinstance(one, Rusage))
     results, wanted = {contender: [] for contender in contenders}, None
     for contender in contenders * runs:
-        measured, pools = await CONTENDERS[contender](log, producer.position, scratch)
+        measured, pools = await CONTENDERS[contender](log, position, scratch)
         results[contender].append(measured)
         if pools != (wanted := wanted or pools):
             raise click.ClickException(f"{contender} ended with other pools on {name}")

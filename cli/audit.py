@@ -18,7 +18,7 @@ from resledger.schemas.times import END_OF_TIME
 from resledger.schemas.units import amount
 from resledger.streams.address import Address, Service
 from resledger.streams.audit import audit as audit_source
-from resledger.streams.replay import Moment
+from resledger.streams.replay import Moment, find_cut
 
 DRIFT_FOUND: Final = 3
 
@@ -82,9 +82,10 @@ async def run_audit(address: Address, scope: Scope, moment: Moment) -> Audit:
         where = {} if scope.worker is None else {"worker": scope.worker}
         episodes = await fetch_rows(address, DRIFT, where, moment)
         tally = tally_tables(scope, episodes, await fetch_rows(address, REPORTS, where, moment))
-        return conclude(tally, count_rejected(await fetch_rows(address, COUNTS, {}, moment)))
+        counts = await fetch_rows(address, COUNTS, {}, moment)
+        return conclude(tally, count_rejected((row.reason, row.count) for row in counts))
     async with replaying(address) as source:
-        return await audit_source(source, scope, moment)
+        return await audit_source(source, scope, await find_cut(source, moment))
 
 
 def print_audit(result: Audit) -> None:

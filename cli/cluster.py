@@ -8,7 +8,7 @@ import click
 
 from resledger.cli import options
 from resledger.cli.output import print_csv, print_json, print_rows, print_table
-from resledger.cli.sources import feed, query_source, replayed
+from resledger.cli.sources import feed, query_source, replay_for
 from resledger.projections.changes import History
 from resledger.projections.fit import FIT, Request, parse_need
 from resledger.projections.usage import Meter, Period
@@ -47,9 +47,8 @@ async def _fit(
 
         async with Client(address.url) as client:
             return await client.fit(account, partition, need)
-    ledger = await replayed(address, moment)
-    at = now() if moment == Moment() else ledger.topology.clock
-    return ledger.answer(FIT.query({}, arguments=Request(account, partition, need, at)))
+    request = Request(account, partition, need, now() if moment == Moment() else None)
+    return await replay_for(address, FIT.query({}, arguments=request), moment)
 
 
 @click.command(context_settings={"show_default": True})

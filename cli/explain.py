@@ -20,7 +20,7 @@ from resledger.streams.address import Address, EventsFile, parse_source
 from resledger.streams.audit import audit
 from resledger.streams.explain import Focus, Step, reproduce, tell
 from resledger.streams.publish import publish_events
-from resledger.streams.replay import Moment
+from resledger.streams.replay import Cut, Moment, find_cut
 from resledger.streams.sinks import FileSink
 from resledger.streams.source import Source
 
@@ -81,14 +81,15 @@ async def _explain(
 ) -> None:
     focus = Focus(worker, None, job, around, context)
     async with replaying(address) as source:
+        cut = await find_cut(source, moment)
         if number or (around is None and moment == Moment()):
-            focus = await _on_episode(source, moment, focus, resource, number)
-        story = await tell(source, moment, focus)
+            focus = await _on_episode(source, cut, focus, resource, number)
+        story = await tell(source, cut, focus)
         if not story.steps:
             whose = f"of job {job!r} on {worker!r}" if job else f"of the worker {worker!r}"
             raise BadInput(f"{address} has no events {whose} to show")
         if export:
-            kept = await reproduce(source, moment, focus, story)
+            kept = await reproduce(source, cut, focus, story)
             await publish_events(kept, FileSink(export))
             click.echo(f"Wrote {len(kept):,} events to {export}", err=True)
     _print(
@@ -97,9 +98,9 @@ async def _explain(
 
 
 async def _on_episode(
-    source: Source, moment: Moment, focus: Focus, resource: str | None, number: int | None
+    source: Source, cut: Cut, focus: Focus, resource: str | None, number: int | None
 ) -> Focus:
-    episodes = (await audit(source, Scope(focus.worker, resource), moment)).episodes
+    episodes = (await audit(source, Scope(focus.worker, resource), cut)).episodes
     if number is None:
         episodes = [one for one in episodes if focus.job in (None, one.job)]
     elif number > len(episodes):

@@ -22,6 +22,7 @@ from resledger.cli import (
 from resledger.cli.output import PrintableFormatter, printable
 from resledger.infra.kafka import BrokerError
 from resledger.schemas.errors import BadInput, LedgerError
+from resledger.streams.tasks import relax_collector
 
 _INTERRUPTED: Final = 130
 
@@ -59,6 +60,7 @@ for _command in (
 
 
 def main() -> None:
+    relax_collector()
     handler = logging.StreamHandler()
     handler.setFormatter(PrintableFormatter())
     # The libraries log each retry as an error. What they give up on reaches us as an exception.

@@ -1,6 +1,7 @@
 """Options and helpers that several commands share."""
 
 import asyncio
+import math
 import signal
 import sys
 from collections.abc import Callable, Iterator
@@ -32,6 +33,18 @@ class Parsed(click.ParamType):
             return self._parse(value) if isinstance(value, str) else value
         except BadInput as error:
             self.fail(str(error), param, ctx)
+
+
+class Seconds(click.FloatRange):
+    name = "seconds"
+
+    def __init__(self, least: float, most: float = 86400) -> None:
+        super().__init__(least, most)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if math.isnan(seconds := super().convert(value, param, ctx)):
+            self.fail("that is not a number", param, ctx)
+        return seconds
 
 
 TIME: Final = Parsed("time", micros)

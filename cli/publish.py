@@ -1,7 +1,6 @@
 """The commands that write events."""
 
 import asyncio
-import sys
 from collections.abc import Iterable
 from pathlib import Path
 from random import Random
@@ -52,6 +51,16 @@ def publish(address: SourceAddress, target: SourceAddress, partitions: int | Non
     """
     if address != _STDIN and _identity(address) == _identity(target):
         raise BadInput(f"--from and --to are both {address}")
+    exported = target.path if isinstance(target, EventsFile) else None
+    if (
+        exported
+        and not isinstance(address, EventsFile)
+        and exported.exists()
+        and exported.stat().st_size
+    ):
+        raise BadInput(
+            f"{target} is not empty, and an export would repeat its events: name a new file"
+        )
     if address == _STDIN:
         return 2 if asyncio.run(_follow(target, partitions)).left_out else 0
     asyncio.run(_copy(address, target, partitions))
@@ -65,7 +74,7 @@ def _identity(address: SourceAddress) -> Kafka | Path | None:
 async def _follow(target: SourceAddress, partitions: int | None) -> Published:
     async with open_sink(target, partitions) as sink:
         # A stream of its own: Python aborts at exit if a thread is blocked reading sys.stdin.
-        stream = open(sys.stdin.fileno(), "rb", closefd=False)  # noqa: SIM115
+        stream = open(0, "rb", closefd=False)  # noqa: SIM115
         published = await follow(stream, sink, options.stop_on_signal())
     _report(published, target, sink)
     return published

@@ -19,13 +19,12 @@ from resledger.streams.log import open_log
 from resledger.streams.replay import Moment
 from resledger.streams.sources.slurm import sacct
 from resledger.streams.sources.slurm.bridge import Bridge, Pace
-from resledger.streams.sources.slurm.history import Known
+from resledger.streams.sources.slurm.history import Known, Runaway
 from resledger.streams.sources.slurm.saved import read_snapshot, reading
 from resledger.streams.sources.slurm.translate import Translator
 from resledger.streams.tasks import first_to_end
 
 _FILE: Final = click.Path(dir_okay=False, path_type=Path)
-_SECONDS: Final[dict[str, Any]] = {"type": click.FloatRange(0), "metavar": "SECONDS"}
 
 zone_option: Final = click.option(
     "--zone", type=options.ZONE, help="The zone of the files' times.  [default: this machine's]"
@@ -51,9 +50,13 @@ def bridge() -> None:
     envvar="RESLEDGER_TO",
     help="An embedded log (.db) or kafka://HOST:PORT/NAMESPACE.",
 )
-@click.option("--poll-every", type=click.FloatRange(0.1), metavar="SECONDS", default=30)
-@click.option("--resync-every", default=600, help="Repeat everything this often.", **_SECONDS)
-@click.option("--sample-every", default=120, help="Memory, by sstat. 0 is never.", **_SECONDS)
+@click.option("--poll-every", type=options.Seconds(0.1), default=30)
+@click.option(
+    "--resync-every", default=600, help="Repeat everything this often.", type=options.Seconds(0)
+)
+@click.option(
+    "--sample-every", default=120, help="Memory, by sstat. 0 is never.", type=options.Seconds(0)
+)
 @click.option("--polls", type=click.IntRange(1), help="Stop after this many.")
 @options.partitions_option
 def bridge_slurm(target: LogAddress, partitions: int | None, **pace: Any) -> None:
@@ -155,20 +158,23 @@ def import_sacct(
     piped = target == EventsFile(None)
     click.echo("\n".join(notes), err=piped)
     if plan.runaways:
-        click.echo("\nAccounting calls these running, and the controller no longer knows them:")
-        print_table(
-            ["job", "account", "nodes", "started", "last_seen"],
-            (
-                [
-                    run.id,
-                    run.account,
-                    tuple(run.nodes),
-                    as_datetime(run.start),
-                    as_datetime(seen or run.start),
-                ]
-                for run, seen in plan.runaways
-            ),
-        )
+        _print_runaways(plan.runaways)
+
+
+def _print_runaways(runaways: list[Runaway]) -> None:
+    click.echo("\nAccounting calls these running, and the controller no longer knows them:")
+    stale = "may have ended after this dump was taken: dump again"
+    rows = (
+        [
+            run.id,
+            run.account,
+            tuple(run.nodes),
+            *map(as_datetime, (run.start, seen)),
+            "runaway" if certain else stale,
+        ]
+        for run, seen, certain in runaways
+    )
+    print_table(["job", "account", "nodes", "started", "last_seen", "verdict"], rows)
 
 
 async def _read_target(target: SourceAddress, partitions: int | None, known: Known) -> None:

@@ -7,11 +7,11 @@ from typing import Any, Final
 import click
 
 from resledger.cli import options
-from resledger.projections.ledger import Ledger
-from resledger.projections.query import R, Table
+from resledger.projections.query import Query, R, Table
 from resledger.schemas.events import Event
 from resledger.streams.address import Address, Service, parse_address
-from resledger.streams.replay import Moment, read_until, replay
+from resledger.streams.answer import answer
+from resledger.streams.replay import Moment, find_cut, read_until
 from resledger.streams.source import Source, open_source
 
 query_source: Final = options.from_option(
@@ -32,20 +32,15 @@ async def replaying(address: Address) -> AsyncIterator[Source]:
             yield source
 
 
-async def replayed(address: Address, moment: Moment, worker: str | None = None) -> Ledger:
-    async with replaying(address) as source:
-        ledger = await replay(source, moment, None if worker is None else [worker])
-    warn_of_rejected(ledger.rejected)
-    return ledger
-
-
 async def feed(address: Address, moment: Moment, apply: Callable[[int, int, Event], None]) -> None:
     rejected = 0
-    async with replaying(address) as source, aclosing(read_until(source, moment, None)) as batches:
-        async for batch in batches:
-            rejected += len(batch.rejected)
-            for offset, event in batch.events:
-                apply(batch.partition, offset, event)
+    async with replaying(address) as source:
+        cut = await find_cut(source, moment)
+        async with aclosing(read_until(source, cut, None)) as batches:
+            async for batch in batches:
+                rejected += len(batch.rejected)
+                for offset, event in batch.events:
+                    apply(batch.partition, offset, event)
     warn_of_rejected(rejected)
 
 
@@ -62,5 +57,11 @@ async def fetch_rows(
 
         async with Client(address.url) as client:
             return await client.rows(table, **where)
-    query = table.query(where)  # Refuses a bad filter before the replay rather than after it.
-    return (await replayed(address, moment, where.get("worker"))).answer(query)
+    return await replay_for(address, table.query(where), moment)
+
+
+async def replay_for(address: Address, query: Query[R], moment: Moment) -> list[R]:
+    async with replaying(address) as source:
+        rows, rejected = await answer(source, query, moment)
+    warn_of_rejected(rejected)
+    return rows

@@ -24,26 +24,23 @@ logger = logging.getLogger(__name__)
 @click.option(
     "--round-every",
     "round_seconds",
-    type=click.FloatRange(0.1, 86400),
-    metavar="SECONDS",
+    type=options.Seconds(0.1),
     envvar="RESLEDGER_ROUND_EVERY",
     help="Publish rounds on a timer, for a scheduler that sends none.",
 )
 @click.option(
     "--checkpoint-every",
     "checkpoint_seconds",
-    type=click.FloatRange(0.1, 86400),
+    type=options.Seconds(0.1),
     default=30,
-    metavar="SECONDS",
     envvar="RESLEDGER_CHECKPOINT_EVERY",
     help="A restart folds the events since the last checkpoint.",
 )
 @click.option(
     "--session-timeout",
     "session_seconds",
-    type=click.FloatRange(1, 1800),
+    type=options.Seconds(1, 1800),
     default=10,
-    metavar="SECONDS",
     envvar="RESLEDGER_SESSION_TIMEOUT",
     help="How long a silent worker keeps its partitions.",
 )
@@ -83,6 +80,6 @@ async def _run(address: LogAddress, partitions: int | None, asked: dict[str, Any
     if isinstance(address, Kafka):
         from resledger.streams.faust_app import run_in_group as run
     async with open_log(address, write=True, partitions=partitions) as log:
-        logger.info("Folding %s. The tables are at %s/v1/tables", address, settings.url)
+        logger.info("Folding %s. The page and the API are at %s", address, settings.url)
         await run(log, settings, partial(add_routes, access=access), options.stop_on_signal())
     logger.info("Stopped.")

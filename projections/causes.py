@@ -1,12 +1,8 @@
 """Which mishandled events account for a run of differences.
 
-The only evidence is the amount, and small amounts coincide. So explanations are sought in order
-of strength, and the first kind that gives any is the only one kept:
-
-1. One event, or every event of a kind, that accounts for all the report's resources at once.
-2. Some of the events of a kind that do so: a stretch of them, several alike, or any two.
-3. One event, or every event of a kind, that accounts for this resource alone, unless the
-   scheduler has been seen to lag.
+The only evidence is the amount. An explanation is one event, every event of a kind, or some of
+them: a stretch, several alike, or any two. It must account for all the report's resources at once.
+Only if none does, one event or every event of a kind may account for this resource alone.
 
 A scheduler that lags looks just like one that missed its last events. So an explanation must also
 *last*: the difference that it predicts must stand until a report that lag cannot account for.
@@ -29,7 +25,7 @@ Vector = tuple[int, ...]
 
 _OPPOSITES: Final[Mapping[Cause, Cause]] = {
     "double-charge": "missed-charge",
-    "double-release": "missed-release",
+    "missed-release": "double-release",
 }
 # A guard is missing for every tick or for none. The last tick alone would always fit as well.
 _GUARDS: Final = ("tick-while-frozen", "sentinel-charged")
@@ -81,39 +77,46 @@ def explain(case: Case) -> list[Suspect]:
     confirming = next((n for n, one in enumerate(readings) if one.beyond_lag), len(readings) - 1)
     if saturated := next((one for one in readings[: confirming + 1] if one.saturated), None):
         return _sentinels(case, saturated)
-    everything = tuple(readings[0].differences)
-    joint = [_Search(everything, False), _Search(everything, True)]
-    alone = [_Search((case.resource,), False)]
-    for searches in (joint,) if case.may_lag else (joint, alone):
-        corroborated = searches is joint and len(everything) > 1
-        suspects: list[Suspect] = []
+    joint = _Search(tuple(readings[0].differences), partial=True)
+    alone = _Search((case.resource,), partial=False)
+    for search in (joint,) if case.may_lag else (joint, alone):
+        suspects: set[Suspect] = set()
         for first in range(confirming + 1):
             # One figure in one report is not enough, unless nothing before it needs excusing.
-            lone = first == confirming and not corroborated and (first > 0 or searches is alone)
+            lone = (
+                first == confirming
+                and len(search.resources) == 1
+                and (first > 0 or search is alone)
+            )
             if (last := confirming + lone) == len(readings):
                 continue
-            for search in searches:
-                found = _fitting(case, search, first)
-                lasting = {
-                    c for c in {s.cause for s in found} if _lasts(case, search, c, first, last)
-                }
-                suspects += [suspect for suspect in found if suspect.cause in lasting]
-                if lasting:
-                    break
-            if suspects and searches is joint and not case.may_lag:
+            found = _fitting(case, search, first)
+            lasting = {
+                c for c in {one.cause for one in found} if _lasts(case, search, c, first, last)
+            }
+            suspects.update(one for one in found if one.cause in lasting)
+            if suspects and search is joint and not case.may_lag:
                 break
         if suspects:
-            return sorted(set(suspects), key=lambda s: (s.offset, s.cause, s.job or ""))
+            return sorted(suspects, key=lambda one: (one.offset, one.cause, one.job or ""))
     return []
 
 
 def _sentinels(case: Case, reading: Reading) -> list[Suspect]:
-    """A saturated figure hides the amount, so any sentinel large enough accounts for it."""
-    difference = reading.differences[case.resource]
+    """A saturated figure hides the amount, so any job's sentinels that are large enough fit."""
     moves = _moves(case, (case.resource,), case.before.offset, reading.offset)["sentinel-charged"]
-    moves = [move for move in moves if move.clue.adds_up and move.vector[0] > 0]
-    enough = 0 < difference <= sum(move.vector[0] for move in moves)
-    return [_suspect("sentinel-charged", moves)] if enough else []
+    series = [move for move in moves if move.clue.adds_up]
+    by_job = defaultdict(list)
+    for move in series:
+        by_job[move.clue.job].append(move)
+    large = [[move for move in some if move.vector[0] > 0] for some in (*by_job.values(), series)]
+    *single, together = (
+        some if _sum(some) >= (reading.differences[case.resource],) else [] for some in large
+    )
+    # Failing those, a null or negative one: to an unsigned counter, it is the largest of all.
+    unsigned = ([move for move in some if move.vector[0] < 0] for some in by_job.values())
+    fitting = [*filter(None, single)] or [*filter(None, [together])] or [*filter(None, unsigned)]
+    return [_suspect("sentinel-charged", some) for some in fitting]
 
 
 def _fitting(case: Case, search: _Search, number: int) -> list[Suspect]:
@@ -139,8 +142,7 @@ def _lasts(case: Case, search: _Search, cause: Cause, first: int, last: int) -> 
             thawed = any(clue.cause == "awaiting-rebuild" for clue in case.trail.between(*window))
             if thawed and not case.may_lag:
                 continue
-            more = _accounting_for(case, search._replace(partial=False), step, *window)
-            more = more or _accounting_for(case, search._replace(partial=True), step, *window)
+            more = _accounting_for(case, search._replace(partial=True), step, *window)
             if cause in _IDEMPOTENT:
                 more += _accounting_for(case, search, reading.differences, *window)
             if all(suspect.cause != cause for suspect in more):
@@ -157,7 +159,7 @@ def _accounting_for(
     return [
         suspect
         for cause, moves in _moves(case, search.resources, after, until).items()
-        for suspect in (_some if search.partial else _one_or_all)(cause, moves, target)
+        for suspect in _of_one_cause(cause, moves, target, search.partial)
     ]
 
 
@@ -169,11 +171,11 @@ def _moves(
         move = _move_on(case.basis, clue)
         vector = tuple(move.get(resource, 0) for resource in resources)
         if any(vector):
-            # A device that is counted once cannot be charged or released twice.
-            if case.basis != "distinct" or clue.cause not in _OPPOSITES:
-                moves[clue.cause].append(_Move(vector, clue))
+            moves[clue.cause].append(_Move(vector, clue))
             if clue.adds_up and clue.cause in _OPPOSITES:
                 moves[_OPPOSITES[clue.cause]].append(_Move(tuple(-n for n in vector), clue))
+    if case.basis == "distinct":  # A device that counts once cannot be charged or freed twice.
+        moves["double-charge"] = moves["double-release"] = []
     return moves
 
 
@@ -183,7 +185,7 @@ def _move_on(basis: Basis, clue: Clue) -> Mapping[str, int]:
     return clue.move if basis == "charged" else clue.move_reserved or {}
 
 
-def _one_or_all(cause: Cause, moves: list[_Move], target: Vector) -> list[Suspect]:
+def _of_one_cause(cause: Cause, moves: list[_Move], target: Vector, partial: bool) -> list[Suspect]:
     suspects = []
     series = [move for move in moves if move.clue.adds_up]
     types = sorted({move.clue.type for move in series})
@@ -196,17 +198,16 @@ def _one_or_all(cause: Cause, moves: list[_Move], target: Vector) -> list[Suspec
         return suspects
     suspects += [_suspect(cause, [move]) for move in moves if move.vector == target]
     if cause in _IDEMPOTENT:
-        return suspects[:1]
+        return list({suspect.job: suspect for suspect in reversed(suspects)}.values())
     for adds_up in True, False:
         alike = (move for move in moves if move.clue.adds_up == adds_up)
         for _, group in groupby(alike, lambda move: move.clue.offset):
             if _sum(of_one_event := list(group)) == target:
                 suspects.append(_suspect(cause, of_one_event))
-    return suspects
+    return [*suspects, *_some(cause, series, target)] if partial else suspects
 
 
-def _some(cause: Cause, moves: list[_Move], target: Vector) -> Iterator[Suspect]:
-    series = [move for move in moves if move.clue.adds_up]
+def _some(cause: Cause, series: list[_Move], target: Vector) -> Iterator[Suspect]:
     places: dict[Vector, list[int]] = defaultdict(list)
     for place, move in enumerate(series):
         places[move.vector].append(place)

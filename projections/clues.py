@@ -69,8 +69,10 @@ class Trail(Struct, gc=False):
         """Apply an event to the live pool, noting the ways to get it wrong."""
         worker = pool.worker
         if type(event) is Rusage:
-            self._tick(offset, event, worker)
-            return rules.apply(worker, offset, event, pool)
+            refusal = rules.apply(worker, offset, event, pool)
+            if refusal or self.unsampled_push or pool.unmeasured_at == offset:
+                self._tick(offset, event, worker)
+            return refusal
         if type(event) is WorkerStatus:
             return self._status(offset, event, pool)
         if not isinstance(event, _JOB_EVENTS):
@@ -82,10 +84,12 @@ class Trail(Struct, gc=False):
         if frozen:
             self._change_while_frozen(offset, event, before, _charges(worker, event))
         elif isinstance(event, JobStarted):
-            self._start(offset, event, job, refusal)
+            self._start(offset, event, worker.jobs.get(event.job), refusal)
         elif isinstance(event, JobFinished) and not refusal:
             self._finish(offset, event, job)
-            if job and job.devices and "distinct" in worker.reported_at:
+            if (
+                job and job.devices and "distinct" in (worker.reported_at or ["distinct"])
+            ):  # Or may yet be.
                 self._shared_release(offset, event, job.devices, pool)
         if isinstance(event, Resync) and not refusal:
             self._push(offset, event, worker)
@@ -125,35 +129,35 @@ class Trail(Struct, gc=False):
         offset: int,
         event: WorkerEvent | Round,
         job: str | None,
-        move: Mapping[str, int],
+        move: dict[str, int],
         adds_up: bool = True,
         move_reserved: dict[str, int] | None = None,
     ) -> Clue:
         kind = TYPE_NAMES[type(event)]
-        clue = Clue(cause, kind, event.at, offset, job, dict(move), move_reserved, adds_up, offset)
+        clue = Clue(cause, kind, event.at, offset, job, move, move_reserved, adds_up, offset)
         if move:
             self.clues.append(clue)
         return clue
 
     def _start(self, offset: int, event: JobStarted, job: Job | None, refusal: str | None) -> None:
-        if not refusal:  # `causes` derives missed-charge from this, as its opposite.
+        # Of a start or finish only one mistake is noted, and `causes` derives its opposite.
+        # A repeat in the log can only have been counted twice.
+        if job and job.started_at == event.at:
             self._note(
-                "double-charge", offset, event, event.job, event.reserved, True, event.reserved
-            )
-        elif job and job.started_at == event.at:
-            self._note(
-                "double-charge", offset, event, event.job, event.reserved, False, event.reserved
+                "double-charge", offset, event, event.job, job.reserved, not refusal, job.reserved
             )
 
     def _finish(self, offset: int, event: JobFinished, job: Job | None) -> None:
         if job:
-            charge, reserved = minus({}, job.charge()), minus({}, job.reserved)
-            clue = self._note("double-release", offset, event, event.job, charge, True, reserved)
+            clue = self._note(
+                "missed-release", offset, event, event.job, job.charge(), True, job.reserved
+            )
             self.released[event.job] = clue
             if len(self.released) > _REMEMBERED_RELEASES:
                 del self.released[next(iter(self.released))]
         elif first := self.released.get(event.job):
-            self.clues.append(replace(first, offset=offset, shows_at=offset, adds_up=False))
+            again = minus({}, first.move), False, minus({}, first.move_reserved or {})
+            self._note("double-release", offset, event, event.job, *again)
 
     def _shared_release(
         self, offset: int, event: JobFinished, devices: Mapping[str, tuple[str, ...]], pool: Pool

@@ -35,8 +35,11 @@ class Job(Struct, gc=False):
     partition: str | None = None
     devices: dict[str, tuple[str, ...]] | None = None
 
-    def charge(self) -> Mapping[str, int]:
-        """Rule 2: per resource, the larger of the reservation and the last sample."""
+    def charge(self) -> dict[str, int]:
+        """Rule 2: per resource, the larger of the reservation and the last sample.
+
+        Often this is `reserved` itself, which is only ever replaced and so is safe to keep.
+        """
         charge = self.reserved
         for resource, sample in self.samples.items():
             if sample > charge.get(resource, 0):

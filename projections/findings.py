@@ -4,8 +4,11 @@ is gone as soon as it no longer holds.
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import groupby
+from itertools import chain
 from typing import Final, NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from resledger.projections.facts import Place, Worker
 from resledger.projections.pool import Pool
@@ -13,7 +16,7 @@ from resledger.projections.query import Query, Table
 from resledger.projections.shard import JOBS_PER_FINDING, Shard
 from resledger.projections.topology import Definitions, Topology, admits
 from resledger.schemas.rows import FindingRow
-from resledger.schemas.times import SECOND, as_datetime, rfc3339
+from resledger.schemas.times import END_OF_TIME, SECOND, as_datetime, rfc3339
 from resledger.schemas.units import amount
 
 LONG_FREEZE: Final = 600 * SECOND
@@ -25,39 +28,53 @@ class _Fault(NamedTuple):
     since: Place
     jobs: Iterable[str]
     detail: str
+    begins: int = 0  # It holds while the log's latest time is from this until before `ends`.
+    ends: int = END_OF_TIME
 
 
-def _scan(shard: Shard, query: Query[FindingRow], topology: Topology) -> Iterator[FindingRow]:
-    corrections = defaultdict(list)
-    for row in shard.findings:
-        corrections[row.worker].append(row)
-    # Only what every partition sees may move the clock, or the partition count would matter.
-    clock = max(topology.clock, shard.latest_round_at)
-    for name in query.workers(shard.pools.keys() | corrections.keys()):
-        rows = list(corrections.get(name, ()))
-        if pool := shard.pools.get(name):
-            now = max(clock, pool.worker.latest_at)
-            faults = [
-                *_devices(pool.worker),
-                *_overloads(pool, shard.overloads.get(name, {})),
-                *_trespasses(name, pool.worker, topology.defined, now),
-                *_resyncs(pool.worker),
-                *_freeze(pool.worker, now),
-            ]
-            rows += _rows(name, shard.partition, faults)
-        yield from sorted(rows, key=query.table.key_of)
+class Candidate(Struct, tag=True):
+    row: FindingRow
+    begins: int = 0
+    ends: int = END_OF_TIME
 
 
-def _rows(worker: str, partition: int, faults: list[_Fault]) -> Iterator[FindingRow]:
+class Clock(Struct, tag=True):
+    latest_at: int
+
+
+def _scan(
+    shard: Shard, query: Query[FindingRow], topology: Topology
+) -> Iterator[Candidate | Clock]:
+    yield Clock(max(topology.clock, shard.latest_at))
+    yield from map(Candidate, shard.findings)
+    for name, pool in query.pools(shard):
+        for kind, since, jobs, detail, begins, ends in chain(
+            _devices(pool.worker),
+            _overloads(pool, shard.overloads.get(name, {})),
+            _trespasses(name, pool.worker, topology.defined),
+            _resyncs(pool.worker),
+            _freeze(pool.worker),
+        ):
+            some = tuple(sorted(jobs)[:JOBS_PER_FINDING])
+            row = FindingRow(
+                name, kind, shard.partition, since.offset, as_datetime(since.at), some, detail
+            )
+            yield Candidate(row, begins, ends)
+
+
+def _add_up(
+    shares: list[Candidate | Clock], shards: int, topology: Topology
+) -> Iterator[FindingRow]:
     """One row for each kind of fault that one event brought."""
-    faults.sort(key=lambda fault: (fault.kind, fault.since.offset))
-    for (kind, since), group in groupby(faults, key=lambda fault: fault[:2]):
-        alike = list(group)
-        jobs = sorted({job for fault in alike for job in fault.jobs})[:JOBS_PER_FINDING]
-        detail = "; ".join(sorted({fault.detail for fault in alike})[:_DETAILS_PER_FINDING])
-        yield FindingRow(
-            worker, kind, partition, since.offset, as_datetime(since.at), tuple(jobs), detail
-        )
+    now = max(share.latest_at for share in shares if isinstance(share, Clock))
+    by_key = defaultdict(list)
+    for share in shares:
+        if isinstance(share, Candidate) and share.begins <= max(now, 0) < share.ends:
+            by_key[FINDINGS.key_of(share.row)].append(share.row)
+    for alike in by_key.values():
+        jobs = sorted({job for row in alike for job in row.jobs})[:JOBS_PER_FINDING]
+        details = sorted({row.detail for row in alike})[:_DETAILS_PER_FINDING]
+        yield replace(alike[0], jobs=tuple(jobs), detail="; ".join(details))
 
 
 def _devices(worker: Worker) -> Iterator[_Fault]:
@@ -86,7 +103,7 @@ def _overloads(pool: Pool, overloads: Mapping[str, Place]) -> Iterator[_Fault]:
         yield _Fault("over-capacity", since, jobs, detail)
 
 
-def _trespasses(name: str, worker: Worker, defined: Definitions, now: int) -> Iterator[_Fault]:
+def _trespasses(name: str, worker: Worker, defined: Definitions) -> Iterator[_Fault]:
     for job_id, job in worker.jobs.items():
         if job.account is None:
             continue
@@ -94,7 +111,7 @@ def _trespasses(name: str, worker: Worker, defined: Definitions, now: int) -> It
         if partition and not admits(partition, job.account):
             detail = f"partition {job.partition} does not admit account {job.account}"
             yield _Fault("account-not-admitted", job.placed, [job_id], detail)
-        for reservation in defined.shutting_out(job.account, name, now):
+        for reservation in defined.shutting_out(job.account, name):
             taken = [
                 f"{resource} {device}"
                 for resource, devices in (reservation.devices or {}).items()
@@ -106,7 +123,14 @@ def _trespasses(name: str, worker: Worker, defined: Definitions, now: int) -> It
                 detail = (
                     f"reservation {reservation.reservation} holds {held}, not for {job.account}"
                 )
-                yield _Fault("reserved-for-others", job.placed, [job_id], detail)
+                yield _Fault(
+                    "reserved-for-others",
+                    job.placed,
+                    [job_id],
+                    detail,
+                    reservation.start,
+                    reservation.end,
+                )
 
 
 def _resyncs(worker: Worker) -> Iterator[_Fault]:
@@ -119,12 +143,18 @@ def _resyncs(worker: Worker) -> Iterator[_Fault]:
         )
 
 
-def _freeze(worker: Worker, now: int) -> Iterator[_Fault]:
-    if worker.frozen_since and now - worker.frozen_since.at > LONG_FREEZE:
+def _freeze(worker: Worker) -> Iterator[_Fault]:
+    if since := worker.frozen_since:
         detail = f"frozen for over {LONG_FREEZE // SECOND // 60} minutes, and now {worker.status}"
-        yield _Fault("long-freeze", worker.frozen_since, worker.jobs, detail)
+        yield _Fault("long-freeze", since, worker.jobs, detail, since.at + LONG_FREEZE + 1)
 
 
-FINDINGS: Final = Table(
-    "findings", FindingRow, ("worker", "kind", "offset"), _scan, joins_topology=True
+FINDINGS: Final[Table[FindingRow]] = Table(
+    "findings",
+    FindingRow,
+    ("worker", "kind", "offset"),
+    _scan,
+    _add_up,
+    Candidate | Clock,
+    joins_topology=True,
 )

@@ -19,7 +19,7 @@ class Request(Struct, frozen=True):
     account: str
     partition: str
     need: dict[str, int]
-    at: int  # Decides which reservations hold.
+    at: int | None  # Decides which reservations hold. None is the moment of a replay.
 
 
 def parse_need(text: str) -> dict[str, int]:
@@ -36,23 +36,26 @@ def parse_need(text: str) -> dict[str, int]:
 
 def _scan(shard: Shard, query: Query[FitRow], topology: Topology) -> Iterator[FitRow]:
     request: Request = query.arguments
-    defined = topology.defined
+    defined, at = topology.defined, topology.clock if request.at is None else request.at
     if request.partition not in defined.partitions:
         known = ", ".join(sorted(defined.partitions)[:20]) or "none"
         raise BadInput(f"there is no partition {request.partition!r} (defined: {known})")
     for name, pool in query.pools(shard):
         if request.partition in defined.partitions_of.get(name, ()) and pool.worker.listed:
-            reasons = list(_obstacles(request, defined, name, pool))
+            reasons = list(_obstacles(request, at, defined, name, pool))
             yield FitRow(name, not reasons, "; ".join(reasons) or None)
 
 
-def _obstacles(request: Request, defined: Definitions, name: str, pool: Pool) -> Iterator[str]:
+def _obstacles(
+    request: Request, at: int, defined: Definitions, name: str, pool: Pool
+) -> Iterator[str]:
     worker = pool.worker
     if not admits(defined.partitions[request.partition], request.account):
         yield f"partition {request.partition} does not admit account {request.account}"
     if worker.status != "OK":
         yield f"it is {worker.status}"
-    reservations = defined.shutting_out(request.account, name, request.at)
+    others = defined.shutting_out(request.account, name)
+    reservations = [one for one in others if one.start <= at < one.end]
     for whole in (one for one in reservations if one.devices is None):
         yield f"reservation {whole.reservation} holds it"
     for resource, needed in request.need.items():

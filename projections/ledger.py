@@ -5,16 +5,14 @@ from typing import Any, Final, Self
 
 from resledger.projections.query import Query, R, Table, combine, select
 from resledger.projections.shard import Shard
-from resledger.projections.tables import COUNTS
 from resledger.projections.topology import Topology
 from resledger.schemas.events import Event, TopologyEvent, validated
-from resledger.schemas.rows import CountRow
 
 TOPOLOGY: Final = -1  # The topology topic, numbered as if it were a partition of the log.
 
 
-def count_rejected(counts: Iterable[CountRow]) -> int:
-    return sum(row.count for row in counts if row.reason.startswith("rejected-"))
+def count_rejected(counts: Iterable[tuple[str, int]]) -> int:
+    return sum(count for reason, count in counts if reason.startswith("rejected-"))
 
 
 class Ledger:
@@ -25,9 +23,10 @@ class Ledger:
         self.topology = Topology()
 
     @property
-    def rejected(self) -> int:
-        """How many records were not valid events."""
-        return count_rejected(self.rows(COUNTS))
+    def rejected(self) -> dict[int, int]:
+        """How many records were not valid events, for each partition that had any."""
+        counts = {p: count_rejected(self.part(p).counts.items()) for p in (TOPOLOGY, *self.shards)}
+        return {partition: count for partition, count in counts.items() if count}
 
     def part(self, partition: int) -> Any:
         return self.topology if partition == TOPOLOGY else self.shards[partition]

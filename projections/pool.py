@@ -12,13 +12,14 @@ from resledger.schemas.events import Basis
 class Pool(Books):
     """`in_use` is read-only from outside, and inside only `shift` writes to it."""
 
-    __slots__ = ("_distinct", "_holders", "_in_use", "reserved", "worker")
+    __slots__ = ("_distinct", "_holders", "_in_use", "moved", "reserved", "worker")
 
     def __init__(self, worker: Worker, in_use: Mapping[str, int], counts: Counter[str]) -> None:
         super().__init__(counts)
         self.worker = worker
         self.reserved = worker.sum_reservations()
         self._in_use = dict(in_use)
+        self.moved = False  # Set by any change to a total. Whoever watches them clears it.
         # Kept only from the first time that the distinct figure is asked for.
         self._distinct: dict[str, int] = {}
         self._holders: dict[tuple[str, str], int] | None = None
@@ -46,6 +47,7 @@ class Pool(Books):
     def shift(self, resource: str, amount: int) -> None:
         if self.worker.frozen_since is None:  # Rule 3: the freeze.
             _add(self._in_use, resource, amount)
+        self.moved = True
 
     def charge(self, job: Job) -> None:
         self._book(job, 1)
@@ -60,7 +62,7 @@ class Pool(Books):
     def _book(self, job: Job, sign: int) -> None:
         for resource, amount in job.reserved.items():
             _add(self.reserved, resource, sign * amount)
-        for resource, amount in job.charge().items():
+        for resource, amount in (job.charge() if job.samples else job.reserved).items():
             self.shift(resource, sign * amount)
         if self._holders is not None:
             self._book_distinct(self._holders, job, sign)

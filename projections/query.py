@@ -93,6 +93,11 @@ class Query(Generic[R]):
     limit: int | None
     arguments: Any = None
 
+    @property
+    def only_worker(self) -> str | None:
+        """The one worker whose events decide the answer, if there is one."""
+        return None if self.table.add_up else self.where.get("worker")
+
     def page(self, ordered: Iterable[R]) -> list[R]:
         return list(islice(filter(self._wants, ordered), self.limit))
 

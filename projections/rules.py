@@ -11,6 +11,7 @@ What a rule keeps from an event it copies, so the two never share anything mutab
 
 from collections import Counter
 from collections.abc import Callable, Mapping
+from sys import intern
 from typing import Any, Final
 
 from resledger.projections.facts import NEVER, Job, Loss, Place, Worker
@@ -37,11 +38,12 @@ Refusal = str | None
 class Books:
     """Hears of every change to a charge. These books keep no totals."""
 
-    __slots__ = ("counts", "offset")
+    __slots__ = ("counts", "offset", "unmeasured_at")
 
     def __init__(self, counts: Counter[str]) -> None:
         self.counts = counts
         self.offset = 0  # Of the event being applied.
+        self.unmeasured_at = -1  # The offset of the last tick with a sample that was no amount.
 
     def charge(self, job: Job) -> None: ...
 
@@ -143,11 +145,12 @@ def _tick(worker: Worker, event: Rusage, books: Books) -> Refusal:
         return "skipped-tick-frozen"
     jobs, at = worker.jobs, event.at
     for resource, samples in event.usage.items():
-        growth = 0
+        resource, growth = intern(resource), 0
         for name, sample in samples.items():
             job = jobs.get(name)
             if not 0 <= sample <= MAX_AMOUNT:
                 books.counts["ignored-sample-not-measured"] += 1
+                books.unmeasured_at = books.offset
             elif job is None:
                 books.counts["ignored-sample-untracked"] += 1
             elif at < job.started_at:
@@ -186,8 +189,11 @@ def _resync(worker: Worker, event: Resync, books: Books) -> Refusal:
             labels = listed.account or job.account, listed.partition or job.partition
             if labels != (job.account, job.partition):
                 (job.account, job.partition), job.placed = labels, Place(books.offset, event.at)
-            books.release(job)
-            _reserve(job, listed, event.at, books)
+            if listed.reserved == job.reserved and listed.devices in (None, job.devices):
+                job.changed_at = event.at  # As nearly always. The books need not hear of it.
+            else:
+                books.release(job)
+                _reserve(job, listed, event.at, books)
     if event.complete:
         worker.resynced_at = event.at
         # Each listed job was last changed by this push or after it, so these are the unlisted.
@@ -211,23 +217,19 @@ def _remembered_end(worker: Worker, job: str) -> int:
 def _track(
     worker: Worker, stated: JobStarted | ListedJob, started_at: int, at: int, books: Books
 ) -> Job:
-    job = Job(
-        {},
-        {},
-        started_at,
-        at,
-        Place(books.offset, at),
-        stated.account,
-        stated.user,
-        stated.partition,
-    )
+    account, user, partition = stated.account, stated.user, stated.partition
+    job = Job({}, {}, started_at, at, Place(books.offset, at))
+    job.account, job.user = account and intern(account), user and intern(user)
+    job.partition = partition and intern(partition)
     worker.jobs[stated.job] = job
     _reserve(job, stated, at, books)
     return job
 
 
 def _reserve(job: Job, stated: JobStarted | JobResized | ListedJob, at: int, books: Books) -> None:
-    job.reserved, job.changed_at = dict(stated.reserved), at
+    # Interned, or a million jobs would each keep their own "cpu" and "mem".
+    job.reserved = dict(zip(map(intern, stated.reserved), stated.reserved.values(), strict=True))
+    job.changed_at = at
     if stated.devices is not None and stated.devices != job.devices:
         job.devices, job.placed = dict(stated.devices), Place(books.offset, at)
     books.charge(job)

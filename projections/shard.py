@@ -11,7 +11,7 @@ from resledger.projections.drift import Drift
 from resledger.projections.facts import NEVER, Place, Worker, minus
 from resledger.projections.pool import Pool
 from resledger.projections.rebuild import Derived, Rebuild
-from resledger.schemas.events import Round, WorkerEvent
+from resledger.schemas.events import Round, WorkerDeclared, WorkerEvent
 from resledger.schemas.rows import FindingRow, RoundRow
 from resledger.schemas.times import as_datetime, micros
 
@@ -43,13 +43,18 @@ class Shard:
             pool = self.pools[event.worker] = Pool(Worker(), {}, self.counts)
         self.touched.add(event.worker)
         refusal = self.drift.apply(offset, event, pool)
-        if pool.worker.declared:
+        if (pool.moved or type(event) is WorkerDeclared) and pool.worker.declared:
+            pool.moved = False
             self._note_overloads(event.worker, pool, offset, event.at)
         return refusal
 
     @property
-    def latest_round_at(self) -> int:
-        return micros(max(self.rounds)[0]) if self.rounds else NEVER
+    def latest_at(self) -> int:
+        """The latest time of any event folded."""
+        rounds = [micros(max(self.rounds)[0])] if self.rounds else []
+        return max(
+            [*rounds, *(pool.worker.latest_at for pool in self.pools.values())], default=NEVER
+        )
 
     def _note_overloads(self, name: str, pool: Pool, offset: int, at: int) -> None:
         capacity, over = pool.worker.capacity, []

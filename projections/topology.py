@@ -39,13 +39,9 @@ class Definitions:
                 index[worker].append(name)
         return {worker: tuple(names) for worker, names in index.items()}
 
-    def shutting_out(self, account: str, worker: str, at: int) -> list[ReservationDefined]:
-        """The reservations that hold some or all of the worker for other accounts."""
-        return [
-            one
-            for one in self.reservations_of.get(worker, ())
-            if one.start <= at < one.end and account not in one.accounts
-        ]
+    def shutting_out(self, account: str, worker: str) -> list[ReservationDefined]:
+        """The reservations that at some time hold all or part of the worker for other accounts."""
+        return [one for one in self.reservations_of.get(worker, ()) if account not in one.accounts]
 
     @cached_property
     def reservations_of(self) -> Mapping[str, list[ReservationDefined]]:

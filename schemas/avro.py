@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from functools import cache
 from importlib.resources import files
 from io import BytesIO
-from typing import Any, Final, NamedTuple, SupportsIndex
+from typing import Any, Final, NamedTuple
 
 import fastavro
 import msgspec
@@ -19,7 +19,7 @@ from fastavro.schema import fingerprint, to_parsing_canonical_form
 from fastavro.write import LOGICAL_WRITERS
 
 from resledger.schemas.errors import InvalidEvent
-from resledger.schemas.events import EVENT_TYPES, TYPE_NAMES, Event, from_fields, validated
+from resledger.schemas.events import EVENT_TYPES, TYPE_NAMES, Event, from_fields
 
 MAX_RECORD_BYTES: Final = 1_000_000  # Under Kafka's default limit, with room for key and framing.
 
@@ -40,24 +40,17 @@ class Schema(NamedTuple):
     for_reading: Any
 
 
-class _Choices(list[Any]):
-    """An enum's symbols or a union's branches. Given index -1, fastavro would take the last."""
-
-    def __len__(self) -> int:
-        return 0  # Compiled code adds the length to a negative index before we see it.
-
-    def __getitem__(self, index: SupportsIndex | slice) -> Any:
-        if isinstance(index, int) and index < 0:
-            raise IndexError(f"negative index {index}")
-        return list.__getitem__(self, index)
-
-
 def _refuse_negative_indexes(schema: Any) -> Any:
+    """fastavro would read index -1 as an enum's last symbol, or a union's last branch."""
     if isinstance(schema, list):
-        return _Choices(map(_refuse_negative_indexes, schema))
+        choices = dict(enumerate(map(_refuse_negative_indexes, schema)))
+        # Built-in methods, as this is on the hot path. The length is 0 because compiled code adds
+        # it to a negative index before looking that up.
+        methods = {"__getitem__": choices.__getitem__, "__len__": int}
+        return type("Choices", (list,), methods)(choices.values())
     if isinstance(schema, dict):
-        for key in schema.keys() & {"type", "symbols", "items", "values"}:
-            schema[key] = _refuse_negative_indexes(schema[key])
+        for part in schema.keys() & {"type", "symbols", "items", "values"}:
+            schema[part] = _refuse_negative_indexes(schema[part])
         for field in schema.get("fields", ()):
             _refuse_negative_indexes(field)
     return schema
@@ -104,19 +97,14 @@ def pack(name: str, fields: Mapping[str, Any]) -> bytes:
 
 def unpack(record: bytes | None) -> tuple[str, Any]:
     """The name of a record's schema, and its fields."""
-    if not record:
-        raise InvalidEvent("the record has no value", "undecodable")
-    schema = all_schemas().get(record[:_HEADER_BYTES])
-    if schema is None:
-        if record.startswith(_MAGIC) and len(record) >= _HEADER_BYTES:
-            unknown = record[len(_MAGIC) : _HEADER_BYTES].hex()
-            raise InvalidEvent(f"no schema has the fingerprint {unknown}", "unknown-schema")
-        raise InvalidEvent("the record is not in Avro single-object encoding", "undecodable")
+    schema = all_schemas().get(record[:_HEADER_BYTES]) if record else None
+    if record is None or schema is None:
+        raise _unknown(record)
     buffer = BytesIO(record)
     buffer.seek(_HEADER_BYTES)
     try:
         fields = fastavro.schemaless_reader(buffer, schema.for_reading)
-    except (EOFError, IndexError, ValueError, OverflowError) as error:
+    except (EOFError, LookupError, ValueError, OverflowError) as error:
         raise InvalidEvent(
             f"the {schema.name} record is cut short or damaged ({error!r:.100})", "undecodable"
         ) from None
@@ -125,12 +113,23 @@ def unpack(record: bytes | None) -> tuple[str, Any]:
     return schema.name, fields
 
 
+def _unknown(record: bytes | None) -> InvalidEvent:
+    if not record:
+        return InvalidEvent("the record has no value", "undecodable")
+    if record.startswith(_MAGIC) and len(record) >= _HEADER_BYTES:
+        unknown = record[len(_MAGIC) : _HEADER_BYTES].hex()
+        return InvalidEvent(f"no schema has the fingerprint {unknown}", "unknown-schema")
+    return InvalidEvent("the record is not in Avro single-object encoding", "undecodable")
+
+
 def encode(event: Event) -> bytes:
     """Check an event and encode it. fastavro alone would write 1.9 or True as the long 1."""
     name = TYPE_NAMES[type(event)]
     try:
-        return pack(name, msgspec.to_builtins(validated(event)))
-    except UnicodeError as error:
+        fields = msgspec.to_builtins(event)
+        from_fields(type(event), fields)
+        return pack(name, fields)
+    except (TypeError, UnicodeError) as error:
         raise InvalidEvent(f"{name}: {error}") from None
 
 

@@ -16,7 +16,7 @@ from resledger.schemas.times import END_OF_TIME, HOUR, Micros, rfc3339
 MAX_AMOUNT: Final = 2**53 - 1
 MIN_LONG: Final = -(2**63)
 MAX_LONG: Final = 2**63 - 1
-NOT_MEASURED: Final = -1
+NOT_MEASURED: Final = MIN_LONG  # What a null sample becomes.
 MAX_NAME_LENGTH: Final = 512
 MAX_RESOURCES: Final = 256
 

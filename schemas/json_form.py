@@ -62,6 +62,8 @@ def to_json(event: Event) -> dict[str, Any]:
     fields = with_times(msgspec.to_builtins(event), rfc3339)
     if "jobs" in fields:
         fields["jobs"] = [_without_nulls(job) for job in fields["jobs"]]
+    for samples in fields.get("usage", {}).values():
+        samples.update({job: None for job, sample in samples.items() if sample == NOT_MEASURED})
     return _without_nulls(fields)
 
 

@@ -10,6 +10,7 @@ import hashlib
 import logging
 import zlib
 from collections.abc import Iterator, Mapping
+from contextlib import aclosing
 from datetime import datetime
 from io import BytesIO
 from typing import Any, Final, NamedTuple
@@ -27,7 +28,7 @@ from resledger.projections.shard import Shard
 from resledger.schemas import avro
 from resledger.schemas.errors import InvalidEvent
 from resledger.schemas.rows import Episode, FindingRow, RoundRow
-from resledger.streams.log import Record
+from resledger.streams.log import Log, Record
 
 logger = logging.getLogger(__name__)
 
@@ -74,6 +75,7 @@ def save(checkpoint: Checkpoint) -> dict[bytes, bytes]:
         "format": FORMAT,
         "partitions": partitions,
         "offset": shard.offset,
+        "latest_at": shard.latest_at,
         "last_offset": last.offset,
         "last_mark": last.checksum,
         "chunks": len(records),
@@ -82,15 +84,22 @@ def save(checkpoint: Checkpoint) -> dict[bytes, bytes]:
     return records | {start + b"manifest": avro.pack("checkpoint_manifest", manifest)}
 
 
-def load(partition: int, records: Mapping[bytes, bytes]) -> Checkpoint | None:
-    """The latest of a partition's checkpoints that is whole."""
-    for key in sorted((key for key in records if key.endswith(b"/manifest")), reverse=True):
+def load(
+    partition: int, records: Mapping[bytes, bytes], end: int | None = None, at: int | None = None
+) -> Checkpoint | None:
+    """The partition's latest checkpoint that is whole, and within that offset and time."""
+    mine = (key for key in records if key.startswith(prefix(partition)))
+    for key in sorted((key for key in mine if key.endswith(b"/manifest")), reverse=True):
         try:
             name, manifest = avro.unpack(records[key])
         except InvalidEvent:
             name, manifest = None, {}
         if name != "checkpoint_manifest" or manifest["format"] != FORMAT:
             logger.warning("Passing over checkpoint %s: it has another format.", key.decode())
+            continue
+        if (end is not None and manifest["offset"] > end) or (
+            at is not None and manifest["latest_at"] > at
+        ):
             continue
         start = prefix(partition, manifest["offset"])
         numbers = range(min(manifest["chunks"], len(records)))
@@ -103,6 +112,17 @@ def load(partition: int, records: Mapping[bytes, bytes]) -> Checkpoint | None:
         last = Mark(manifest["last_offset"], manifest["last_mark"])
         return Checkpoint(shard, manifest["partitions"], last)
     return None
+
+
+async def foreign(log: Log, marks: Mapping[int, Mark], ends: Mapping[int, int]) -> list[int]:
+    """The partitions in which the log does not hold the marked record."""
+    start = {
+        partition: mark.offset for partition, mark in marks.items() if mark.offset < ends[partition]
+    }
+    stop = {partition: offset + 1 for partition, offset in start.items()}
+    async with aclosing(log.read(start, stop)) as batches:
+        found = {one.partition: Mark.of(one.records[0]) async for one in batches if one.records}
+    return [partition for partition, mark in marks.items() if found.get(partition) != mark]
 
 
 def _state(shard: Shard) -> Iterator[tuple[str, dict[str, Any]]]:

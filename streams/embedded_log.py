@@ -5,7 +5,15 @@ import fcntl
 import os
 import sqlite3
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterator,
+    Callable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from pathlib import Path
@@ -52,6 +60,7 @@ class EmbeddedLog:
         self.address: LogAddress = address
         self._path = address.path
         self._db: sqlite3.Connection
+        self._opened: os.stat_result
         # One thread owns the connection: waiting for the disk must not stall the event loop.
         self._thread = ThreadPoolExecutor(1)
 
@@ -92,7 +101,9 @@ class EmbeddedLog:
                 await self.emit(output, messages)
         return True
 
-    async def read_output(self, output: Output) -> dict[bytes, bytes]:
+    async def read_output(
+        self, output: Output, partitions: Iterable[int] | None = None
+    ) -> dict[bytes, bytes]:
         query = "SELECT key, value FROM outputs WHERE output = ?"
         return await self._call(lambda: dict(self._db.execute(query, [output])))
 
@@ -113,10 +124,17 @@ class EmbeddedLog:
         if not self._path.parent.is_dir() or not (write or self._path.exists()):
             missing = self._path.parent if write else self._path
             raise BadInput(f"{missing} does not exist")
+        # In this order, because a racing creator makes the database first.
+        if Path(f"{self._path}-wal").exists() and not self._path.exists():
+            raise BadInput(
+                f"{self._path}-wal is left from an earlier log and would corrupt a new one: "
+                "put it back beside that log, or delete it and the -shm file"
+            )
         if not self._path.exists():
             _create(self._path)
         uri = f"{self._path.absolute().as_uri()}?mode=rw"
         self._db = sqlite3.connect(uri, _LOCK_SECONDS, uri=True, isolation_level=None)
+        self._opened = self._path.stat()
         if write and not self._path.stat().st_size:  # As left by mktemp or touch.
             self._db.executescript(_LAYOUT)
         self._db.execute("PRAGMA synchronous = FULL" if write else "PRAGMA query_only = ON")
@@ -126,6 +144,9 @@ class EmbeddedLog:
             raise BadInput(f"{self._path} has format {found}: upgrade resledger to read it")
 
     def _end(self, partition: int) -> int:
+        # SQLite would go on reading and writing a file that has no name any more.
+        if not (self._path.exists() and os.path.samestat(self._opened, self._path.stat())):
+            raise LedgerError(f"{self._path} was deleted or replaced while it was open")
         query = f"SELECT coalesce(max(offset) + 1, 0) FROM {_TABLES[partition]}"
         return int(self._db.execute(query).fetchone()[0])
 

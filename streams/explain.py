@@ -29,7 +29,7 @@ from resledger.schemas.events import (
 from resledger.schemas.rows import Episode
 from resledger.schemas.times import END_OF_TIME, Micros, as_datetime
 from resledger.streams.records import partition_of
-from resledger.streams.replay import Moment, read_until
+from resledger.streams.replay import Cut, read_until
 from resledger.streams.source import Source
 
 
@@ -65,16 +65,16 @@ class Story(NamedTuple):
 
 
 async def _walk(
-    source: Source, moment: Moment, worker: str, shard: Shard
+    source: Source, cut: Cut, worker: str, shard: Shard
 ) -> AsyncGenerator[tuple[int, WorkerEvent | Round, str | None], None]:
-    async with aclosing(read_until(source, moment, [worker])) as batches:
+    async with aclosing(read_until(source, cut, [worker])) as batches:
         async for batch in batches:
             for offset, event in batch.events if batch.partition == shard.partition else ():
                 if isinstance(event, WorkerEvent | Round):
                     yield offset, event, shard.apply(offset, event)
 
 
-async def tell(source: Source, moment: Moment, focus: Focus) -> Story:
+async def tell(source: Source, cut: Cut, focus: Focus) -> Story:
     shard = Shard(partition_of(focus.worker, source.partitions))
     episode = focus.episode
     culprit = episode.event.offset if episode and episode.event else None
@@ -82,7 +82,7 @@ async def tell(source: Source, moment: Moment, focus: Focus) -> Story:
     lead: deque[Step] = deque(maxlen=focus.context)
     steps: list[Step] = []
     begun, following, calm_at, running = False, None, None, False
-    async with aclosing(_walk(source, moment, focus.worker, shard)) as events:
+    async with aclosing(_walk(source, cut, focus.worker, shard)) as events:
         async for offset, event, refusal in events:
             if not (pool := shard.pools.get(focus.worker)):
                 continue
@@ -145,18 +145,18 @@ def _agrees(step: Step) -> bool:
     return all(told == step.ledger.get(name, 0) for name, told in (step.reported or {}).items())
 
 
-async def reproduce(source: Source, moment: Moment, focus: Focus, story: Story) -> list[Event]:
+async def reproduce(source: Source, cut: Cut, focus: Focus, story: Story) -> list[Event]:
     """The worker's events up to the story's end, with those before a calm moment summed up.
 
     If the summary would change what an audit says of the episode, all are given as they were.
     """
     end = story.steps[-1].offset if story.steps else END_OF_TIME
-    short = await _events(source, moment, focus.worker, story.calm_at, end)
+    short = await _events(source, cut, focus.worker, story.calm_at, end)
     if focus.episode is None or _verdict(focus.episode) in map(
         _verdict, Ledger().fold(short).rows(DRIFT)
     ):
         return short
-    return await _events(source, moment, focus.worker, None, end)
+    return await _events(source, cut, focus.worker, None, end)
 
 
 def _verdict(episode: Episode) -> tuple[object, ...]:
@@ -166,11 +166,11 @@ def _verdict(episode: Episode) -> tuple[object, ...]:
 
 
 async def _events(
-    source: Source, moment: Moment, worker: str, start: int | None, end: int
+    source: Source, cut: Cut, worker: str, start: int | None, end: int
 ) -> list[Event]:
     shard = Shard(partition_of(worker, source.partitions))
     kept: list[Event] = []
-    async with aclosing(_walk(source, moment, worker, shard)) as events:
+    async with aclosing(_walk(source, cut, worker, shard)) as events:
         async for offset, event, _ in events:
             if offset > end:
                 break

@@ -38,11 +38,17 @@ class _TableShelf:
         self._table = table
         self._address = address
 
-    async def take(self, partition: int) -> dict[bytes, bytes]:
-        # Taken out of the store, which would otherwise hold a second copy of the state.
+    async def get(self, partition: int) -> dict[bytes, bytes]:
+        start = checkpoints.prefix(partition)
+        return {
+            key: value for key, value in self._table.data.items() if key.startswith(start) and value
+        }
+
+    def release(self, partition: int) -> None:
+        # Only now: if a rebalance cuts a restore short, Faust does not read them again.
         store, start = self._table.data, checkpoints.prefix(partition)
-        taken = {key: store.pop(key) for key in list(store) if key.startswith(start)}
-        return {key: value for key, value in taken.items() if value}
+        for key in [key for key in store if key.startswith(start)]:
+            del store[key]
 
     async def put(self, partition: int, records: Mapping[bytes, bytes | None]) -> None:
         # Each is awaited: with `table[key] = value`, a failed write is only logged.
@@ -210,7 +216,7 @@ async def run_in_group(
         try:
             await first_to_end(asyncio.shield(running), member.failed, stop.wait())
             await member.leave()
-            await member.committer.commit()
+            await first_to_end(member.committer.commit(), node.lapsed())
         finally:
             await member.leave()
             running.cancel()

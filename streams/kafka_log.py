@@ -23,6 +23,10 @@ logger = logging.getLogger(__name__)
 _BATCH_RECORDS: Final = 2000
 
 
+class _NoTopic(LedgerError):
+    pass
+
+
 class KafkaLog:
     def __init__(self, address: Kafka, partitions: int) -> None:
         self.address: LogAddress = address
@@ -80,9 +84,15 @@ class KafkaLog:
                 await writer.stop()
         return partition in self._claims
 
-    async def read_output(self, output: Output) -> dict[bytes, bytes]:
+    async def read_output(
+        self, output: Output, partitions: Iterable[int] | None = None
+    ) -> dict[bytes, bytes]:
         places = self._output_places(output)
-        ends = await self._ends(places)
+        places = {partition: places[partition] for partition in partitions or places}
+        try:
+            ends = await self._ends(places)
+        except _NoTopic:  # No worker has run yet.
+            return {}
         latest = {}
         async with aclosing(self._read(places, dict.fromkeys(places, 0), ends)) as batches:
             async for batch in batches:
@@ -121,7 +131,9 @@ class KafkaLog:
 
     async def _ends(self, places: Mapping[int, Any]) -> Position:
         async with self._consumer() as consumer, patiently(self._kafka):
-            await consumer.topics()
+            topics = await consumer.topics()
+            if missing := {place.topic for place in places.values()} - topics:
+                raise _NoTopic(f"{missing.pop()} does not exist")
             ends = await consumer.end_offsets(list(places.values()))
         return Position({partition: ends[place] for partition, place in places.items()})
 

@@ -1,6 +1,6 @@
 """What the rest of the ledger needs from a log, be it Kafka or SQLite."""
 
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Literal, NamedTuple, Protocol
 
@@ -61,7 +61,9 @@ class Log(Protocol):
     ) -> bool:
         """Write rows, unless a later claim has shut this one out. Returns whether it did."""
 
-    async def read_output(self, output: Output) -> dict[bytes, bytes]:
+    async def read_output(
+        self, output: Output, partitions: Iterable[int] | None = None
+    ) -> dict[bytes, bytes]:
         """The latest value of each key in an output."""
 
     async def discard(self, outputs: Sequence[Output]) -> None:

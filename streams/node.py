@@ -6,7 +6,6 @@ import math
 import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Collection, Mapping
-from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -28,7 +27,10 @@ logger = logging.getLogger(__name__)
 class Shelf(Protocol):
     """Where checkpoints are kept."""
 
-    async def take(self, partition: int) -> dict[bytes, bytes]: ...
+    async def get(self, partition: int) -> dict[bytes, bytes]: ...
+
+    def release(self, partition: int) -> None:
+        """The partition is restored, so its records need not stay in memory."""
 
     async def put(self, partition: int, records: Mapping[bytes, bytes | None]) -> None: ...
 
@@ -69,6 +71,11 @@ class Node:
         self._lease_ends = until
         self._announce()
 
+    async def lapsed(self) -> None:
+        """Returns once the lease has run out."""
+        while (left := self._lease_ends - time.monotonic()) > 0:
+            await asyncio.sleep(left)
+
     def suspend(self) -> None:
         """Own nothing until the next `adopt`. Shards are kept, as they may well come back."""
         self._restored_at, self.owners = Position(), {}
@@ -79,11 +86,12 @@ class Node:
         async with self.busy:
             self.held = {p: held for p, held in self.held.items() if p in partitions}
             for partition in sorted(partitions):
-                stored = await shelf.take(partition)
+                stored = await shelf.get(partition)
                 if partition not in self.held:
                     self.held[partition] = await self._restore(partition, stored)
                 held = self.held[partition]
                 held.shelved.update(stored)
+                shelf.release(partition)
                 # Another owner may have published meanwhile, and ours must be the last word.
                 held.shard.touched.update(held.shard.pools)
             await self.check_log(ends)
@@ -94,14 +102,7 @@ class Node:
     async def check_log(self, ends: Position | None = None) -> None:
         """Stop unless the log still holds the last record that each shard folded."""
         marks = {partition: held.last for partition, held in self.held.items() if held.last}
-        ends = ends or await self.log.ends()
-        start = {p: mark.offset for p, mark in marks.items() if mark.offset < ends[p]}
-        stop = {partition: offset + 1 for partition, offset in start.items()}
-        async with aclosing(self.log.read(start, stop)) as batches:
-            found = {b.partition: Mark.of(b.records[0]) async for b in batches if b.records}
-        if differing := [
-            partition for partition in marks if found.get(partition) != marks[partition]
-        ]:
+        if differing := await checkpoints.foreign(self.log, marks, ends or await self.log.ends()):
             raise LedgerError(
                 f"the state of partition {differing[0]} was made from records that "
                 f"{self.log.address} does not hold: the log was created again or cut short. "

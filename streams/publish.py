@@ -30,7 +30,7 @@ class Published(NamedTuple):
 
 async def publish_file(source: FileSource, sink: Sink) -> Published:
     """All or nothing: events wait in a temporary file until the last has been checked."""
-    count = batches = 0
+    count, batches = 0, []
     with TemporaryFile() as spool:
         prepared: list[Any] = []
         for number, event in source.numbered():
@@ -41,12 +41,21 @@ async def publish_file(source: FileSource, sink: Sink) -> Published:
             count += 1
             if len(prepared) >= _BATCH:
                 marshal.dump(marshal.dumps(prepared), spool)
-                prepared, batches = [], batches + 1
+                prepared = []
+                batches.append(number)
                 await asyncio.sleep(0)  # Ctrl-C is a cancellation, which needs an await to land.
         spool.seek(0)
-        for _ in range(batches):
-            await sink.append(marshal.loads(marshal.load(spool)))
-        await sink.append(prepared)
+        done = 0
+        try:
+            for last in batches:
+                await sink.append(marshal.loads(marshal.load(spool)))
+                done = last
+            await sink.append(prepared)
+        except BaseException:
+            if batches:
+                place = source.place(done)
+                logger.warning("Cut short. Appended up to %s, and perhaps one batch more.", place)
+            raise
     return Published(count)
 
 

@@ -34,52 +34,16 @@ def fold_batch(part: Shard | Topology, batch: Decoded) -> int:
     return applied
 
 
-async def replay(
-    source: Source,
-    moment: Moment | None = None,
-    workers: Collection[str] | None = None,
-    into: Ledger | None = None,
-) -> Ledger:
-    ledger = into or Ledger(source.partitions)
-    at, stops = await _cut(source, moment or Moment())
-    async with aclosing(_read(source, at, stops, workers)) as batches:
-        async for batch in batches:
-            fold_batch(ledger.part(batch.partition), batch)
-    if at is not None:
-        ledger.topology.clock = at
-    return ledger
+class Cut(NamedTuple):
+    """A moment, found in a log: its time and, for a round, where that ends in each partition."""
+
+    at: int | None = None
+    stops: Mapping[int, int] = {}
 
 
-async def read_until(
-    source: Source, moment: Moment, workers: Collection[str] | None
-) -> AsyncGenerator[Decoded, None]:
-    async with aclosing(_read(source, *await _cut(source, moment), workers)) as batches:
-        async for batch in batches:
-            yield batch
-
-
-async def _read(
-    source: Source, at: int | None, stops: Mapping[int, int], workers: Collection[str] | None
-) -> AsyncGenerator[Decoded, None]:
-    async with aclosing(source.read(workers)) as batches:
-        async for batch in batches:
-            if (stop := stops.get(batch.partition)) is not None:
-                yield Decoded(
-                    batch.partition,
-                    [entry for entry in batch.events if entry[0] < stop],
-                    [rejected for rejected in batch.rejected if rejected.offset < stop],
-                    min(batch.end, stop),
-                )
-            elif at is not None:
-                yield batch._replace(events=[entry for entry in batch.events if entry[1].at <= at])
-            else:
-                yield batch
-
-
-async def _cut(source: Source, moment: Moment) -> tuple[int | None, dict[int, int]]:
-    """The moment's time and, for a round, where its latest marker ends in each partition."""
+async def find_cut(source: Source, moment: Moment) -> Cut:
     if (number := moment.round) is None:
-        return moment.at, {}
+        return Cut(moment.at)
     stops: dict[int, dict[int, int]] = {}
     async with aclosing(source.read(workers=())) as batches:
         async for batch in batches:
@@ -89,4 +53,37 @@ async def _cut(source: Source, moment: Moment) -> tuple[int | None, dict[int, in
     whole = [at for at, found in stops.items() if len(found) == source.partitions]
     if not whole:
         raise BadInput(f"the log has no round {number}: `resledger rounds` lists the latest ones")
-    return max(whole), stops[max(whole)]
+    return Cut(max(whole), stops[max(whole)])
+
+
+async def replay(
+    source: Source,
+    cut: Cut | None = None,
+    workers: Collection[str] | None = None,
+    into: Ledger | None = None,
+) -> Ledger:
+    ledger, cut = into or Ledger(source.partitions), cut or Cut()
+    async with aclosing(read_until(source, cut, workers)) as batches:
+        async for batch in batches:
+            fold_batch(ledger.part(batch.partition), batch)
+    if cut.at is not None:
+        ledger.topology.clock = cut.at
+    return ledger
+
+
+async def read_until(
+    source: Source, cut: Cut, workers: Collection[str] | None
+) -> AsyncGenerator[Decoded, None]:
+    async with aclosing(source.read(workers)) as batches:
+        async for batch in batches:
+            if (stop := cut.stops.get(batch.partition)) is not None:
+                yield Decoded(
+                    batch.partition,
+                    [entry for entry in batch.events if entry[0] < stop],
+                    [rejected for rejected in batch.rejected if rejected.offset < stop],
+                    min(batch.end, stop),
+                )
+            elif (at := cut.at) is not None:
+                yield batch._replace(events=[entry for entry in batch.events if entry[1].at <= at])
+            else:
+                yield batch

@@ -2,12 +2,20 @@
 
 import asyncio
 import shutil
-import sys
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Iterator
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterator,
+    Callable,
+    Collection,
+    Iterable,
+    Iterator,
+    Mapping,
+)
 from contextlib import aclosing, asynccontextmanager
+from copy import copy
 from itertools import islice
 from tempfile import TemporaryFile
-from typing import BinaryIO, Final, Protocol
+from typing import BinaryIO, Final, Protocol, Self
 
 from resledger.projections.ledger import TOPOLOGY
 from resledger.schemas.errors import BadInput
@@ -35,21 +43,28 @@ class LogSource:
         self.partitions = log.partitions
         self.log = log
         self.ends = ends
+        self.share = dict.fromkeys(ends, 0)  # The partitions to read, and from where.
         self._progress = progress
 
+    def only(self, partitions: Iterable[int], starts: Mapping[int, int] | None = None) -> Self:
+        part = copy(self)
+        part.share = {partition: (starts or {}).get(partition, 0) for partition in partitions}
+        return part
+
     async def read(self, workers: Collection[str] | None = None) -> AsyncGenerator[Decoded, None]:
-        wanted = set(self.ends)
+        start = self.share
         keys = None if workers is None else {worker.encode() for worker in workers}
         if workers:
             wanted = {TOPOLOGY, *(partition_of(worker, self.partitions) for worker in workers)}
-        reached = dict.fromkeys(wanted, 0)
-        size = sum(self.ends[partition] for partition in wanted)
-        async with aclosing(self.log.read(dict(reached), self.ends)) as batches:
+            start = {partition: start[partition] for partition in wanted}
+        left = {partition: self.ends[partition] - offset for partition, offset in start.items()}
+        size = sum(left.values())
+        async with aclosing(self.log.read(start, self.ends)) as batches:
             async for batch in batches:
                 yield decode_batch(batch, self.partitions, keys)
-                reached[batch.partition] = batch.end
+                left[batch.partition] = self.ends[batch.partition] - batch.end
                 if self._progress:
-                    self._progress(sum(reached.values()) / size)
+                    self._progress(1 - sum(left.values()) / size)
 
 
 class FileSource:
@@ -103,13 +118,13 @@ async def open_source(
             yield LogSource(log, await log.ends(), progress)
         return
     try:
-        stream = address.path.open("rb") if address.path else sys.stdin.buffer
+        stream = address.path.open("rb") if address.path else open(0, "rb", closefd=False)  # noqa: SIM115
     except OSError as error:
         raise BadInput(f"cannot read {address}: {error.strerror}") from None
     with stream:
         if address.path and stream.seekable():
             yield FileSource(address, stream, progress)
         else:
-            with TemporaryFile() as copy:  # Some questions take two passes.
-                shutil.copyfileobj(stream, copy)
-                yield FileSource(address, copy, progress)
+            with TemporaryFile() as spool:  # Some questions take two passes.
+                shutil.copyfileobj(stream, spool)
+                yield FileSource(address, spool, progress)

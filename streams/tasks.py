@@ -1,6 +1,7 @@
-"""Running duties side by side."""
+"""How a process runs its work."""
 
 import asyncio
+import gc
 from collections.abc import Awaitable
 
 
@@ -15,3 +16,8 @@ async def first_to_end(*duties: Awaitable[object]) -> None:
         await asyncio.gather(*tasks, return_exceptions=True)
     for task in done:
         task.result()
+
+
+def relax_collector() -> None:
+    """The state is millions of objects with no cycles, which the collector would walk in vain."""
+    gc.set_threshold(100_000, 50, 100)

@@ -80,8 +80,10 @@ class _LogShelf:
     def __init__(self, log: Log) -> None:
         self._log = log
 
-    async def take(self, partition: int) -> dict[bytes, bytes]:
+    async def get(self, partition: int) -> dict[bytes, bytes]:
         return await self._log.read_output("checkpoints")
+
+    def release(self, partition: int) -> None: ...
 
     async def put(self, partition: int, records: Mapping[bytes, bytes | None]) -> None:
         await self._log.emit("checkpoints", [(partition, *record) for record in records.items()])

@@ -83,6 +83,9 @@ async def test_filters_and_keys(service):
             assert await client.row(POOLS, "absent") is None
             with pytest.raises(BadInput, match="cannot be filtered by 'colour'"):
                 await client.rows(POOLS, colour="red")
+        async with Client(url + "/v1/tables") as astray:
+            with pytest.raises(BadInput, match="no table 'v1'"):
+                await astray.row(POOLS, "n01")
 
 
 @pytest.mark.parametrize(

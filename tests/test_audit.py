@@ -238,3 +238,14 @@ def test_an_export_is_small_and_reproduces_the_episode(faulty, tmp_path):
         "does not exist yet"
         in run("explain", "n03", "--from", faulty, "--export", small, status=2).stderr
     )
+
+
+def test_a_log_large_enough_for_several_processes_gives_the_same_answers(kafka_log):
+    faults = "--fault", "double-charge", "--fault-rate", 0.01
+    run("simulate", "--to", kafka_log, "--workers", 400, "--minutes", 16, *faults)
+    for command, status in ("audit", 3), ("partitions", 0):
+        arguments = command, "--from", kafka_log, "--format", "json"
+        on_one_core = run(
+            *arguments, status=status, preexec_fn=lambda: os.sched_setaffinity(0, [0])
+        )
+        assert run(*arguments, status=status).stdout == on_one_core.stdout

@@ -75,6 +75,10 @@ def blame(*steps):
         ([push(a=10, b=100), says(117), ROUND, says(110), says(110)], ("usage-reset-by-resync", "a", 0)),
         ([FREEZE, push(a=10, b=100), THAW, says(110), says(110)], ("usage-reset-by-resync", "a", 1)),
         ([tick(b=101), push(a=10, b=100), says(110), says(110)], ("usage-reset-by-resync", None, 1)),
+        ([tick(a=2**53), tick(b=2**64 - 1), says(2**65), says(2**65)], ("sentinel-charged", "b", 1)),
+        ([tick(a=2**64), ROUND, tick(b=2**64), says(2**65), says(2**65)], ("sentinel-charged", None, None)),
+        ([tick(a=None), says(2**64 - 1), says(2**64 - 1)], ("sentinel-charged", "a", 0)),
+        ([push(a=10, b=100), tick(a=10, b=107), push(a=10, b=100), says(110), says(110)], ("usage-reset-by-resync", None, None)),
         ([start("c", 4), says(117), says(117)], ("missed-charge", "c", 0)),
         ([start("c", 4), says(125), says(125)], ("double-charge", "c", 0)),
         ([finish("a"), says(117), says(117)], ("missed-release", "a", 0)),
@@ -93,6 +97,11 @@ def test_each_cause(steps, wanted):
     [
         pytest.param([says(150), says(150)], id="nothing fits"),
         pytest.param([finish("a"), start("c", 17), says(134), says(134)], id="two causes fit"),
+        pytest.param(
+            [finish("a"), finish("b"), start("c", 117), says(234), says(234)],
+            id="one, or two others",
+        ),
+        pytest.param([tick(a=None), says(116), says(116)], id="null is no amount"),
         pytest.param([FREEZE, start("c", 4), says(113), says(113)], id="missed only unfrozen"),
         pytest.param([FREEZE, finish("a"), THAW, says(117), says(117)], id="not agreed yet"),
         pytest.param(

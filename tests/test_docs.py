@@ -18,7 +18,7 @@ def examples(page):
     return re.findall(r"^```(console|python)\n(.*?)^```", page.read_text(), re.M | re.S)
 
 
-@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=lambda page: page.stem)
 def test_examples(page, tmp_path):
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     options = {"cwd": tmp_path, "text": True, "env": {**os.environ, "PATH": path}}

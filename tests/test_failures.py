@@ -5,6 +5,7 @@ import resource
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 import pytest
 from aiokafka.admin import NewPartitions
@@ -71,6 +72,25 @@ def test_a_disk_that_takes_no_more_is_one_line_and_spoils_nothing(tmp_path, name
     assert len(done.stderr.splitlines()) == 1
     assert name in done.stderr
     assert ask("pools", target)[0]["jobs"] == 3
+
+
+def test_an_embedded_log_that_is_deleted_stops_its_worker_and_haunts_no_other(
+    embedded_log, workers
+):
+    run("publish", "--from", SCENARIOS[0], "--to", embedded_log)
+    worker = workers.start(embedded_log)
+    Path(embedded_log).unlink()
+    assert worker.process.wait(10) == 1
+    assert "was deleted or replaced" in worker.output
+    Path(f"{embedded_log}-wal").touch()
+    done = run("publish", "--from", SCENARIOS[0], "--to", embedded_log, status=2)
+    assert "is left from an earlier log" in done.stderr
+
+
+def test_a_second_export_to_one_file_is_refused(embedded_log, tmp_path):
+    run("publish", "--from", SCENARIOS[0], "--to", embedded_log)
+    for status in 0, 2:
+        run("publish", "--from", embedded_log, "--to", tmp_path / "backup.avro", status=status)
 
 
 def test_output_to_a_full_disk_is_a_failure():

@@ -68,7 +68,7 @@ def test_samples_and_reports_may_be_anything():
     line = (
         '{"type": "rusage", "at": 1, "worker": "n", "usage": {"mem": {"a": null, "b": 1e999999}}}'
     )
-    assert parse_line(line).usage == {"mem": {"a": -1, "b": 2**63 - 1}}
+    assert parse_line(line).usage == {"mem": {"a": -(2**63), "b": 2**63 - 1}}
     report = {"type": "pool_reported", "at": 1, "worker": "n", "in_use": {"mem": -(2**70)}}
     assert from_json(report).in_use == {"mem": -(2**63)}
 

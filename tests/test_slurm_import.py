@@ -19,7 +19,7 @@ from resledger.streams.sources.slurm.translate import Translator
 from support import ROOT, ask, run
 
 CAPTURES = ROOT / "tests" / "slurm"
-AT = micros("2027-01-01T02:45:00Z")
+AT = micros("2027-01-01T02:32:00Z")
 MIB = 1 << 20
 
 
@@ -264,6 +264,42 @@ def test_requeues_and_resizes_count_each_life_once(embedded_log, tmp_path):
         assert cpu_seconds(embedded_log) == {"root": 2 * 7 + 4 * 8 + 2 * 14 + 14 + 2 * 6 + 2 * 9}
 
 
+def row(id_, first_hour, last_hour, nodes="n1", cpus=2):
+    start, end = (f"2026-03-01T{hour:02}:00:00" for hour in (first_hour, last_hour))
+    return f"{id_}|a|ml|{start}|{end}||{nodes}|cpu={cpus}"
+
+
+WIDE, SHRUNK, REQUEUED = row(8, 1, 2, "n[1-2]", 4), row(8, 2, 3), row(8, 5, 6)
+
+
+@pytest.mark.parametrize(
+    "dumps",
+    [
+        [[WIDE], [WIDE, SHRUNK], [REQUEUED, SHRUNK]],
+        [[WIDE], [SHRUNK], [REQUEUED]],
+        [[REQUEUED], [SHRUNK], [WIDE, SHRUNK, REQUEUED]],
+    ],
+)
+def test_a_jobs_lives_may_come_in_any_dumps_and_order(embedded_log, tmp_path, dumps):
+    for rows in *dumps, [WIDE, SHRUNK, REQUEUED]:
+        (dump := tmp_path / "dump.txt").write_text("\n".join([HEADER, *rows]))
+        said = run("import", "sacct", dump, "--to", embedded_log).stdout
+    assert "Published 0 events" in said
+    assert cpu_seconds(embedded_log) == {"ml": 8 * 3600}
+
+
+def test_an_array_task_under_its_other_spelling_is_refused(embedded_log, tmp_path):
+    for id_, status in ("24", 0), ("23_1", 2):
+        (dump := tmp_path / "dump.txt").write_text(f"{HEADER}\n{row(id_, 1, 2)}")
+        said = run("import", "sacct", dump, "--to", embedded_log, status=status).stderr
+    assert "job 23_1 may be the log's 24" in said
+
+
+def test_cores_lost_before_the_first_snapshot_blame_no_start():
+    (episode,) = folded(*[snapshot("suspend/5-second-ended")] * 2).rows(DRIFT)
+    assert (episode.cause, episode.peak) == ("unexplained", -8)
+
+
 def test_times_are_local_and_the_repeated_hour_is_told_by_elapsed(embedded_log, tmp_path):
     row = "1|a|ml|2026-10-25T02:30:00|2026-10-25T02:40:00|01:10:00|n1|cpu=1"
     (dump := tmp_path / "dump.txt").write_text(f"{HEADER}\n{row}\n")
@@ -272,11 +308,18 @@ def test_times_are_local_and_the_repeated_hour_is_told_by_elapsed(embedded_log, 
     assert cpu_seconds(embedded_log, "--until", "2026-10-25T00:31:00Z") == {"ml": 60}
 
 
-@pytest.mark.parametrize("first", ["snapshot", "accounting"])
-def test_a_runaway_job_is_reported(embedded_log, tmp_path, first):
+@pytest.mark.parametrize(
+    ("first", "at", "verdict"),
+    [
+        ("snapshot", "2026-03-01T10:50:00Z", "runaway"),
+        ("accounting", "2026-03-01T10:50:00Z", "runaway"),
+        ("snapshot", "2026-03-01T22:00:00Z", "may"),
+    ],
+)
+def test_a_runaway_job_is_reported(embedded_log, tmp_path, first, at, verdict):
     (dump := tmp_path / "dump.txt").write_text(f"{HEADER}\n{ROWS[3].replace('|n1|', '|cpu1|')}\n")
     files = [CAPTURES / "drift-runaway" / f"after.{what}.txt" for what in ("nodes", "jobs")]
-    controller = "slurm", "--nodes", files[0], "--jobs", files[1], "--at", "2026-03-01T11:00:00Z"
+    controller = "slurm", "--nodes", files[0], "--jobs", files[1], "--at", at
     order = [controller, ("sacct", dump)][:: 1 if first == "snapshot" else -1]
     said = [run("import", *one, "--to", embedded_log, "--zone", "UTC").stdout for one in order]
     if first == "accounting":
@@ -284,5 +327,11 @@ def test_a_runaway_job_is_reported(embedded_log, tmp_path, first):
         assert found["detail"] == "3 is gone without finishing, last seen 2026-03-01T10:30:00Z"
         said.append(run("import", "sacct", dump, "--to", embedded_log, "--zone", "UTC").stdout)
     assert "the controller no longer knows them" in said[-1]
-    assert said[-1].splitlines()[-1].split() == ["3", "bio", "cpu1", *["2026-03-01T10:30:00Z"] * 2]
+    assert said[-1].splitlines()[-1].split()[:6] == [
+        "3",
+        "bio",
+        "cpu1",
+        *["2026-03-01T10:30:00Z"] * 2,
+        verdict,
+    ]
     assert ask("jobs", embedded_log) == []

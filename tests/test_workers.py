@@ -2,17 +2,19 @@
 
 import asyncio
 import socket
+import sqlite3
+from contextlib import closing
 
 import pytest
 
 from resledger.api import Client
 from resledger.projections import COUNTS, POOLS, ROUNDS
 from resledger.projections.ledger import TOPOLOGY
-from resledger.projections.tables import TABLES
 from resledger.schemas import Round, Unavailable, avro, encode, now
 from resledger.schemas.times import HOUR
 from resledger.streams import Producer
 from resledger.streams.address import parse_log
+from resledger.streams.files import json_line
 from resledger.streams.log import open_log
 from resledger.streams.records import partition_of
 from resledger.streams.sources.simulator import Workload, simulate
@@ -26,8 +28,7 @@ THIRDS = [EVENTS[len(EVENTS) * n // 3 : len(EVENTS) * (n + 1) // 3] for n in ran
 async def assert_serves_a_replay(url, log, position):
     async with Client(url, patience=60) as client:
         assert await client.rows(POOLS, min_position=position) != []
-    for table in TABLES:
-        assert ask(table, url) == ask(table, log), table
+    run("verify", "--from", log, "--service", url)
 
 
 async def test_after_kill_9_it_restores_and_serves_what_a_replay_gives(log, workers):
@@ -68,6 +69,30 @@ async def test_sigterm_saves_a_checkpoint_and_a_damaged_one_is_passed_over(log, 
     assert "it is damaged" in worker.output
     assert f"restored at offset {ends[1]}." in worker.output
     await assert_serves_a_replay(worker.url, log, producer.position)
+
+
+async def test_a_query_starts_from_a_checkpoint_unless_that_is_past_its_moment(
+    log, workers, tmp_path
+):
+    (plain := tmp_path / "plain.jsonl").write_bytes(b"".join(map(json_line, EVENTS)))
+    async with Producer(log, partitions=2) as producer:
+        worker = workers.start(log)
+        await assert_serves_a_replay(
+            worker.url, log, await producer.publish(*THIRDS[0], *THIRDS[1])
+        )
+        worker.stop()
+        await producer.publish(*THIRDS[2])
+    for moment in (
+        [],
+        ["--at-round", 2],
+        ["--at-round", 14],
+        *(["--at", part[9].at / 1e6] for part in THIRDS),
+    ):
+        assert ask("jobs", log, *moment) == ask("jobs", plain, *moment)
+    if log.endswith(".db"):  # Which shows that the beginning is not read.
+        with closing(sqlite3.connect(log)) as db, db:
+            db.execute("UPDATE events SET value = NULL WHERE offset < 100")
+        assert ask("counts", log) == ask("counts", plain)
 
 
 async def test_bad_records_are_rejected_and_the_worker_goes_on(log, workers):

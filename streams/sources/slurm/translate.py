@@ -132,17 +132,21 @@ def _job_changes(
                 yield JobResized(at, node, id_, share.reserved, share.devices)
         elif id_ not in snapshot.unreadable:
             gone[id_] = told.running.pop(id_)
-    for id_, running in gone.items():
-        yield JobFinished(_end(running, snapshot.jobs, at), node, id_)
-    for job in sorted(jobs, key=lambda job: (job.holding, job.start or 0)):
+    changes: list[JobStarted | JobFinished] = [
+        JobFinished(_end(running, snapshot.jobs, at), node, id_) for id_, running in gone.items()
+    ]
+    for job in jobs:
         # Never after `at`, or a clock that is ahead would make the next snapshot look stale.
         running = _Running(job, job.shares[node], Micros(min(job.start or at, at)))
         if job.holding and job.id not in told.running:
             told.running[job.id] = running
-            yield _started(node, running)
+            changes.append(_started(node, running))
         elif not job.holding and job.id not in before and job.end and at - job.end < _RECENT:
-            yield _started(node, running)
-            yield JobFinished(_end(running, snapshot.jobs, at), node, job.id)
+            changes += (
+                _started(node, running),
+                JobFinished(_end(running, snapshot.jobs, at), node, job.id),
+            )
+    yield from sorted(changes, key=lambda change: (change.at, isinstance(change, JobStarted)))
 
 
 def _started(node: str, running: _Running) -> JobStarted:

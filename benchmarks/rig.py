@@ -1,0 +1,68 @@
+"""What the benchmarks share: child processes, a stream worker, and filling a log."""
+
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+
+import click
+
+from resledger.infra.kafka import free_port
+from resledger.streams import Producer
+
+RESLEDGER = [sys.executable, "-m", "resledger.cli"]
+CALM = {"burst_chance": 0, "job_steps": 100, "resync_every": 100}
+
+
+@contextmanager
+def running(command, scratch=None):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(map(str, command), cwd=scratch, **pipes) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def await_line(process, word):
+    said = []
+    for line in process.stdout:
+        if word in line:
+            return
+        said.append(line)
+    raise click.ClickException(f"{process.args} ended before {word!r}:\n{''.join(said[-20:])}")
+
+
+@contextmanager
+def worker(log, *arguments):
+    """A stream worker that has its partitions, and its address. It checkpoints on the way out."""
+    port = free_port()
+    with running([*RESLEDGER, "worker", "--from", log, "--port", port, *arguments]) as process:
+        await_line(process, "Serving")
+        yield process, f"http://127.0.0.1:{port}"
+        process.terminate()
+        process.communicate()
+
+
+def mebibytes(process, figure="VmHWM"):
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return int(status.partition(f"{figure}:")[2].split()[0]) / 1024
+
+
+def seconds_for(*arguments, **options):
+    began = time.monotonic()
+    done = subprocess.run(map(str, [*RESLEDGER, *arguments]), capture_output=True, **options)
+    if done.returncode not in (0, 3):
+        raise click.ClickException(done.stderr.decode())
+    return time.monotonic() - began
+
+
+async def fill(log, events):
+    """Publish the events, and return the position after them."""
+    events = iter(events)
+    async with Producer(str(log)) as producer:
+        while some := list(islice(events, 10_000)):
+            await producer.publish(*some)
+    return producer.position

@@ -1,0 +1,52 @@
+"""Replaying a large Kafka log on all cores, each process taking some of its partitions."""
+
+import asyncio
+import multiprocessing
+import os
+import signal
+from collections.abc import Awaitable, Callable
+from typing import Final, TypeVar
+
+from resledger.projections.ledger import TOPOLOGY
+from resledger.streams.address import LogAddress
+from resledger.streams.log import open_log
+from resledger.streams.position import Position
+from resledger.streams.source import LogSource, Source
+from resledger.streams.tasks import relax_collector
+
+T = TypeVar("T")
+
+_RECORDS_PER_PROCESS: Final = 50_000  # Fewer are folded before another process has started.
+
+
+async def spread(source: Source, work: Callable[[Source], Awaitable[T]]) -> list[T]:
+    """What `work` gives for each share of the source. Every share includes the topology."""
+    if not isinstance(source, LogSource):
+        return [await work(source)]
+    records = sum(source.ends.values())
+    count = min(len(os.sched_getaffinity(0)), source.partitions, records // _RECORDS_PER_PROCESS)
+    if count < 2:
+        return [await work(source)]
+    shares = [[TOPOLOGY, *range(first, source.partitions, count)] for first in range(count)]
+    jobs = [(source.log.address, source.ends, share, work) for share in shares[1:]]
+    with multiprocessing.get_context("spawn").Pool(count - 1, _prepare) as pool:
+        others = pool.starmap_async(_work_apart, jobs)
+        mine = await work(source.only(shares[0]))
+        while not others.ready():
+            await asyncio.sleep(0.01)
+        return [mine, *others.get()]
+
+
+def _prepare() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends it.
+    relax_collector()
+
+
+def _work_apart(
+    address: LogAddress, ends: Position, share: list[int], work: Callable[[Source], Awaitable[T]]
+) -> T:
+    async def run() -> T:
+        async with open_log(address) as log:
+            return await work(LogSource(log, ends).only(share))
+
+    return asyncio.run(run())
