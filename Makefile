@@ -4,7 +4,8 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # A folder's time changes when it gains or loses a file, and then the strict editable install,
 # which links each file, must be made again.
-PACKAGES := api cli infra projections schemas schemas/avsc streams streams/sources streams/sources/slurm
+PACKAGES := api api/page cli infra projections schemas schemas/avsc streams streams/sources \
+	streams/sources/slurm
 
 .PHONY: demo test lint install bench pins check-deploy
 

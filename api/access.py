@@ -1,6 +1,7 @@
 """Who may ask: anyone on loopback, or whoever has the bearer token."""
 
 import hmac
+import re
 from dataclasses import dataclass, field
 from ipaddress import ip_address
 from typing import Final, Self
@@ -11,7 +12,8 @@ from aiohttp.typedefs import Handler, Middleware
 from resledger.schemas.errors import BadInput
 
 _MIN_TOKEN_LENGTH: Final = 16
-_OPEN_PATHS: Final = ("/healthz", "/readyz")  # For probes, which cannot always carry a token.
+# Probes cannot always carry a token, and the page's own files hold no data.
+_OPEN_PATHS: Final = re.compile(r"/(healthz|readyz|page/.*|)")
 
 
 def authorization(token: str | None) -> dict[str, str]:
@@ -46,7 +48,7 @@ class Access:
     def middleware(self) -> Middleware:
         @web.middleware
         async def admit(request: web.Request, handler: Handler) -> web.StreamResponse:
-            if not self.open_to_all and request.path not in _OPEN_PATHS:
+            if not self.open_to_all and not _OPEN_PATHS.fullmatch(request.rel_url.raw_path):
                 self._check(request)
             return await handler(request)
 

@@ -3,7 +3,8 @@
 import asyncio
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import contextmanager
 from datetime import datetime
 from typing import Any, Final, Self
 from urllib.parse import quote
@@ -13,7 +14,16 @@ import msgspec
 from yarl import URL
 
 from resledger.api.access import authorization, is_loopback
-from resledger.api.shapes import MAX_LIMIT, NO_SUCH_ROW, Catalog, Lookup, Page, Problem, TableInfo
+from resledger.api.shapes import (
+    MAX_LIMIT,
+    NO_SUCH_ROW,
+    Catalog,
+    Lookup,
+    Page,
+    Problem,
+    TableInfo,
+    Update,
+)
 from resledger.projections.fit import FIT
 from resledger.projections.query import R, Table
 from resledger.schemas.errors import BadInput, LedgerError, Unavailable
@@ -23,7 +33,8 @@ from resledger.streams.position import Position
 from resledger.streams.secrets import api_token
 
 _RETRY_SECONDS: Final = 0.25
-_REQUEST_SECONDS: Final = 60
+_SILENCE_SECONDS: Final = 300  # The follower of a large table hears from the worker seldom.
+_LONGEST_ROW: Final = 8 << 20
 
 
 class _Missing(LedgerError):
@@ -47,8 +58,9 @@ class Client:
         self._session: aiohttp.ClientSession
 
     async def __aenter__(self) -> Self:
+        timeout = aiohttp.ClientTimeout(sock_connect=_SILENCE_SECONDS, sock_read=_SILENCE_SECONDS)
         self._session = aiohttp.ClientSession(
-            timeout=aiohttp.ClientTimeout(_REQUEST_SECONDS), headers=self._headers
+            timeout=timeout, headers=self._headers, read_bufsize=_LONGEST_ROW
         )
         return self
 
@@ -126,36 +138,61 @@ class Client:
             return None
         return found.row
 
-    async def _get(self, path: list[object], parameters: Mapping[str, object], shape: Any) -> Any:
+    async def follow(
+        self, table: Table[R], *, min_position: Position | str | None = None, **where: object
+    ) -> AsyncIterator[Update[R]]:
+        """All the matching rows, and then each change to them, for as long as the worker runs."""
+        url = self._address(["follow", table.name], {**where, "min_position": min_position})
+        update, kind, first = Update[R]([], [], ""), b"", True
+        with self._plain_errors():
+            async with await self._open(url) as response:
+                async for line in response.content:
+                    field, _, value = line.rstrip().partition(b": ")
+                    if field == b"event":
+                        kind = value
+                    elif field == b"data" and kind == b"row":
+                        update.rows.append(msgspec.json.decode(value, type=table.row))
+                    elif field == b"data" and kind == b"deleted":
+                        update.deleted.append(
+                            tuple(map(table.parse, table.key, msgspec.json.decode(value)))
+                        )
+                    elif field == b"data" and kind == b"position":
+                        update.position = msgspec.json.decode(value)
+                        if first or update.rows or update.deleted:
+                            yield update
+                        update, first = Update([], [], ""), False
+        raise LedgerError(f"{self._url} has stopped")
+
+    def _address(self, path: list[object], parameters: Mapping[str, object]) -> URL:
         parts = "".join(f"/{quote(_text(part), safe='')}" for part in path)
         query = {name: _text(value) for name, value in parameters.items() if value is not None}
-        url = URL(f"{self._url}/v1{parts}", encoded=True).with_query(query)
-        deadline = time.monotonic() + self._patience
-        while True:
-            try:
-                return await self._ask(url, shape)
-            except Unavailable:
-                if time.monotonic() >= deadline:
-                    raise
-                await asyncio.sleep(_RETRY_SECONDS)
+        return URL(f"{self._url}/v1{parts}", encoded=True).with_query(query)
 
-    async def _ask(self, url: URL, shape: Any) -> Any:
+    async def _get(self, path: list[object], parameters: Mapping[str, object], shape: Any) -> Any:
+        with self._plain_errors():
+            async with await self._open(self._address(path, parameters)) as response:
+                return msgspec.json.decode(await response.read(), type=shape)
+
+    async def _open(self, url: URL) -> aiohttp.ClientResponse:
+        deadline = time.monotonic() + self._patience
+        while (response := await self._session.get(url, allow_redirects=False)).status != 200:
+            problem = msgspec.json.decode(await response.read(), type=Problem)
+            if problem.type == NO_SUCH_ROW:
+                raise _Missing(problem.detail)
+            if problem.status != 503 or time.monotonic() >= deadline:
+                kinds = {400: BadInput, 404: BadInput, 503: Unavailable}
+                raise kinds.get(problem.status, LedgerError)(problem.detail)
+            await asyncio.sleep(_RETRY_SECONDS)
+        return response
+
+    @contextmanager
+    def _plain_errors(self) -> Iterator[None]:
         try:
-            async with self._session.get(url, allow_redirects=False) as response:
-                body = await response.read()
-            if response.status == 200:
-                return msgspec.json.decode(body, type=shape)
-            problem = msgspec.json.decode(body, type=Problem)
+            yield
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise LedgerError(f"no answer from {self._url}: {error or 'timed out'}") from None
+            raise LedgerError(f"no answer from {self._url}: {str(error) or 'timed out'}") from None
         except msgspec.DecodeError:
-            raise LedgerError(
-                f"{self._url} did not answer as a resledger worker does (HTTP {response.status})"
-            ) from None
-        if problem.type == NO_SUCH_ROW:
-            raise _Missing(problem.detail)
-        kinds = {400: BadInput, 404: BadInput, 503: Unavailable}
-        raise kinds.get(problem.status, LedgerError)(problem.detail)
+            raise LedgerError(f"{self._url} does not answer as a resledger worker does") from None
 
 
 def _text(value: object) -> str:

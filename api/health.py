@@ -50,7 +50,7 @@ def routes(node: Node) -> list[web.RouteDef]:
 
 
 def _obstacle(node: Node) -> str | None:
-    return node.obstacle(dict.fromkeys(node.position, 0))
+    return node.paused or node.obstacle(dict.fromkeys(node.position, 0))
 
 
 class _Metrics(Collector):

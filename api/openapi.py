@@ -90,6 +90,14 @@ def document() -> dict[str, Any]:
             [*columns.values(), *_PAGING, _MIN_POSITION],
             *(page, "400", "503"),
         )
+        summary = f"The rows of {table.name} and then their changes, as server-sent events"
+        follow = get(
+            f"follow_{table.name}", summary, [*columns.values(), _MIN_POSITION], {}, "400", "503"
+        )
+        follow["get"]["responses"]["200"] = _response(
+            summary, "text/event-stream", {"type": "string"}
+        )
+        paths[f"/v1/follow/{table.name}"] = follow
         paths[path + "".join(f"/{{{name}}}" for name in table.key)] = get(
             f"get_{table.name}_row",
             f"One row of {table.name}",

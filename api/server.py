@@ -4,6 +4,7 @@ import base64
 import logging
 from collections.abc import AsyncIterator
 from http import HTTPStatus
+from pathlib import Path
 from typing import Any, Final
 from urllib.parse import unquote
 
@@ -14,6 +15,7 @@ from aiohttp.typedefs import Handler
 
 from resledger.api import health, openapi
 from resledger.api.access import Access, authorization
+from resledger.api.follow import Followers
 from resledger.api.gather import PEER_PATH, WAIT_SECONDS, Gatherer
 from resledger.api.shapes import (
     DEFAULT_LIMIT,
@@ -35,6 +37,9 @@ from resledger.streams.position import Position
 logger = logging.getLogger(__name__)
 
 _GATHERER: Final = web.AppKey("gatherer", Gatherer)
+_FOLLOWERS: Final = web.AppKey("followers", Followers)
+# Resolved, because an editable install reaches its files through links.
+_PAGE: Final = (Path(__file__).parent / "page" / "index.html").resolve().parent
 
 
 def add_routes(application: web.Application, node: Node, access: Access) -> None:
@@ -46,17 +51,26 @@ def add_routes(application: web.Application, node: Node, access: Access) -> None
         )
         async with session as peers:
             application[_GATHERER] = Gatherer(node, peers)
+            application[_FOLLOWERS] = Followers(application[_GATHERER])
             yield
 
     async def tables(request: web.Request) -> web.Response:
         return _json(describe_tables(node.log.address))
 
+    async def dismiss_followers(_: web.Application) -> None:
+        application[_FOLLOWERS].dismiss()
+
+    application.on_shutdown.append(dismiss_followers)
+    application.on_response_prepare.append(_add_safety_headers)
     application.cleanup_ctx.append(with_peers)
     application.middlewares.extend([_problems, access.middleware()])
     application.add_routes(
         [
             *health.routes(node),
             web.get("/v1/openapi.json", _openapi),
+            web.get("/", _index),
+            web.static("/page", _PAGE),
+            web.get("/v1/follow/{table}", _follow, allow_head=False),
             web.get("/v1/fit", _fit),
             web.get("/v1/tables", tables),
             web.get("/v1/tables/{table}", _rows),
@@ -94,6 +108,23 @@ def _problem(
 
 def _json(answer: object) -> web.Response:
     return web.Response(body=msgspec.json.encode(answer), content_type="application/json")
+
+
+async def _add_safety_headers(request: web.Request, response: web.StreamResponse) -> None:
+    response.headers["X-Content-Type-Options"] = "nosniff"
+    response.headers["Content-Security-Policy"] = (
+        "default-src 'self'; img-src data:; frame-ancestors 'none'"
+    )
+
+
+async def _index(request: web.Request) -> web.FileResponse:
+    return web.FileResponse(_PAGE / "index.html")
+
+
+async def _follow(request: web.Request) -> web.StreamResponse:
+    table, where = _table(request), _parameters(request)
+    at_least = Position.parse(where.pop("min_position", ""))
+    return await request.app[_FOLLOWERS].serve(request, table.query(where), at_least)
 
 
 async def _openapi(request: web.Request) -> web.Response:

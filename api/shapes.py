@@ -1,6 +1,6 @@
 """The bodies of the API's answers, shared by the server, the client and the OpenAPI document."""
 
-from typing import Final, Generic
+from typing import Any, Final, Generic
 
 from msgspec import Struct
 
@@ -25,6 +25,14 @@ class Lookup(Struct, Generic[R]):
     """One row, and how far into the log it reaches."""
 
     row: R
+    position: str
+
+
+class Update(Struct, Generic[R]):
+    """New or changed rows, and the keys of those that are gone, as of at least `position`."""
+
+    rows: list[R]
+    deleted: list[tuple[Any, ...]]
     position: str
 
 

@@ -12,7 +12,7 @@ from resledger.projections.tables import TABLES
 from resledger.schemas.errors import BadInput
 from resledger.schemas.rows import Row
 from resledger.streams.position import Position
-from resledger.streams.records import decode_batch
+from resledger.streams.records import decode
 from resledger.streams.replay import fold_batch, replay
 from resledger.streams.source import LogSource
 
@@ -66,5 +66,5 @@ async def _advance(
         )
     async with aclosing(log.read(start, end)) as batches:
         async for batch in batches:
-            fold_batch(ledger.part(batch.partition), decode_batch(batch, log.partitions))
+            fold_batch(ledger.part(batch.partition), await decode(batch, log.partitions))
     return end

@@ -122,12 +122,12 @@ async def big_checkpoint(log, scratch, events):
 
 
 def churning(hours):
-    """Each hour 500 workers come, run 25 jobs each, and are removed."""
+    """Each hour 500 workers come, run two jobs each, and are removed."""
     for hour in hours:
         at = DEFAULT_START + hour * HOUR
         for name in (f"cloud-{hour}-{n}" for n in range(500)):
             yield WorkerDeclared(at, name, {"cpu": 64})
-            for job in map(str, range(25)):
+            for job in map(str, range(2)):
                 yield JobStarted(at, name, job, {"cpu": 1}, user=f"user-{hour}")
                 yield JobFinished(at + 1, name, job)
             yield WorkerStatus(at + 2, name, "REMOVED")
@@ -136,7 +136,7 @@ def churning(hours):
 
 async def churn(log, scratch, events):
     with worker(log) as (process, url):
-        for hours in range(20), range(20, 40), range(40, 80):
+        for hours in range(300), range(300, 450), range(450, 600):
             await caught_up(url, await fill(log, churning(hours)))
             yield (
                 f"MiB after {hours.stop * 500:,} workers have come and gone",

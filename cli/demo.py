@@ -2,11 +2,13 @@
 
 import asyncio
 import os
+import signal
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from random import Random
 from tempfile import TemporaryDirectory
 
 import click
@@ -24,17 +26,22 @@ from resledger.streams.address import parse_address
 from resledger.streams.producer import Producer
 from resledger.streams.replay import Moment
 from resledger.streams.sources import incident
+from resledger.streams.sources.scheduler import DeltaScheduler
+from resledger.streams.sources.simulator import STEP, Workload, simulate
 
 
 @click.command()
 @click.option("--kafka", is_flag=True, help="Use a local Apache Kafka and two Faust workers.")
-def demo(kafka: bool) -> None:
+@click.option(
+    "--serve", is_flag=True, help="Then add a larger cluster, and serve the page until Ctrl-C."
+)
+def demo(kafka: bool, serve: bool) -> None:
     """Watch a scheduler's counter drift, and the ledger's hold.
 
     \b
     Examples:
       resledger demo
-      resledger demo --kafka
+      resledger demo --kafka --serve
     """
     options.exit_on_sigterm()
     for name in [name for name in os.environ if name.startswith("RESLEDGER_")]:
@@ -50,6 +57,19 @@ def demo(kafka: bool) -> None:
         asyncio.run(_play(log, urls))
         click.echo("\nThe scheduler looks healthy again. The audit replays the log:")
         print_audit(asyncio.run(run_audit(parse_address(log), Scope(), Moment())))
+        if serve:
+            asyncio.run(_add_cluster(log))
+            click.echo(f"\nThe page is at {urls[0]}, until Ctrl-C.")
+            with suppress(KeyboardInterrupt):
+                signal.pause()
+
+
+async def _add_cluster(log: str) -> None:
+    chance = Random(1).random
+    scheduler = DeltaScheduler(lambda cause, _: chance() < (0.04 if "frozen" in cause else 0.0002))
+    cluster = simulate(Workload(workers=300, steps=34, burst_chance=0.05), seed=1)
+    async with Producer(log) as producer:
+        await producer.publish(*scheduler.report_on(cluster, STEP))
 
 
 @contextmanager

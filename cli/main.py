@@ -15,6 +15,7 @@ from resledger.cli import (
     explain,
     publish,
     queries,
+    reference,
     slurm,
     upkeep,
     worker,
@@ -27,13 +28,19 @@ from resledger.streams.tasks import relax_collector
 _INTERRUPTED: Final = 130
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.group(
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "max_content_width": 100,
+        "auto_envvar_prefix": "RESLEDGER",
+    }
+)
 @click.version_option(package_name="resledger")
 def cli() -> None:
     """An event-sourced resource ledger for batch clusters.
 
     \b
-    Start with:  resledger demo
+    Example:     resledger demo
     Exit status: 0 fine, 1 failure, 2 bad usage or input, 3 drift found.
     """
 
@@ -48,6 +55,8 @@ for _command in (
     explain.explain,
     publish.publish,
     publish.simulate,
+    reference.completion,
+    reference.schemas,
     slurm.bridge,
     slurm.import_,
     upkeep.rejected,

@@ -1,28 +1,51 @@
 """One command for each table."""
 
 import asyncio
+import sys
 from typing import Any, Final
 
 import click
+import msgspec
 
 from resledger.cli import options
-from resledger.cli.output import print_rows
+from resledger.cli.output import print_rows, printable
 from resledger.cli.sources import fetch_rows, query_source
 from resledger.projections import ACCOUNTS, FINDINGS, PARTITIONS
 from resledger.projections.query import Table
-from resledger.projections.tables import COUNTS, DRIFT, JOBS, POOLS, REPORTS, ROUNDS
-from resledger.streams.address import Address
+from resledger.projections.tables import COUNTS, DRIFT, HISTORY, JOBS, POOLS, REPORTS, ROUNDS
+from resledger.streams.address import Address, Service
 from resledger.streams.replay import Moment
+
+
+async def _watch(service: Service, table: Table[Any], where: dict[str, Any], form: str) -> None:
+    from resledger.api.client import Client
+
+    async with Client(service.url) as client:
+        async for update in client.follow(table, **where):
+            if form == "json":
+                sys.stdout.buffer.write(msgspec.json.encode(update) + b"\n")
+            else:
+                click.echo(f"\nAt position {update.position}:")
+                if update.rows or not update.deleted:
+                    print_rows(update.rows, table.columns, form)
+                for key in msgspec.to_builtins(update.deleted):
+                    click.echo(printable(f"Gone: {'/'.join(map(str, key))}"))
+            sys.stdout.flush()
 
 
 def table_command(table: Table[Any], summary: str, *filters: str) -> click.Command:
     @query_source
     @options.moment_options
     @options.format_option
-    def show(address: Address, moment: Moment, form: str, **asked: Any) -> None:
+    @click.option("--watch", is_flag=True, help="Then print each change. Needs a running worker.")
+    def show(address: Address, moment: Moment, form: str, watch: bool, **asked: Any) -> None:
         where = {column: value for column, value in asked.items() if value is not None}
-        rows = asyncio.run(fetch_rows(address, table, where, moment))
-        print_rows(rows, table.columns, form)
+        if not watch:
+            print_rows(asyncio.run(fetch_rows(address, table, where, moment)), table.columns, form)
+        elif isinstance(address, Service) and moment == Moment() and form != "csv":
+            asyncio.run(_watch(address, table, where, form))
+        else:
+            raise click.UsageError("--watch needs a worker's http:// address, and no --at or CSV")
 
     examples = (
         f"\b\nExamples:\n  resledger {table.name} --from http://127.0.0.1:6066\n"
@@ -42,6 +65,9 @@ COMMANDS: Final = (
         DRIFT, "Open and recent drift episodes, as workers keep them.", "worker", "cause"
     ),
     table_command(REPORTS, "The scheduler's latest figures beside the ledger's.", "worker"),
+    table_command(
+        HISTORY, "Recent reports and freezes, and those of the last episode.", "worker", "resource"
+    ),
     table_command(FINDINGS, "What the ledger found wrong on a worker.", "worker", "kind"),
     table_command(PARTITIONS, "Each cluster partition's capacity and use.", "partition"),
     table_command(ACCOUNTS, "What each account holds, and what is open to it.", "account"),

@@ -2,7 +2,7 @@
 
 from resledger.projections.findings import FINDINGS
 from resledger.projections.ledger import Ledger
-from resledger.projections.tables import COUNTS, DRIFT, JOBS, POOLS, REPORTS, ROUNDS
+from resledger.projections.tables import COUNTS, DRIFT, HISTORY, JOBS, POOLS, REPORTS, ROUNDS
 from resledger.projections.totals import ACCOUNTS, PARTITIONS
 
 __all__ = [
@@ -10,6 +10,7 @@ __all__ = [
     "COUNTS",
     "DRIFT",
     "FINDINGS",
+    "HISTORY",
     "JOBS",
     "PARTITIONS",
     "POOLS",

@@ -1,5 +1,7 @@
 """An audit: every episode in a scope, and how much was compared to find them."""
 
+from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -101,17 +103,19 @@ def tally_tables(scope: Scope, episodes: Iterable[Episode], reports: Iterable[Re
 def conclude(tally: Tally, rejected: int) -> Audit:
     """Worst first: harmful, then still open, then large for its resource.
 
-    Bytes and cores do not compare, so size is the share of that resource's greatest peak.
+    Bytes and cores do not compare, so size is an episode's rank among those of its resource.
     """
-    greatest: dict[str, int] = {}
+    sizes = defaultdict(list)
     for one in tally.episodes:
-        greatest[one.resource] = max(greatest.get(one.resource, 0), abs(one.peak))
+        sizes[one.resource].append(-abs(one.peak))
+    for some in sizes.values():
+        some.sort()
     episodes = sorted(
         tally.episodes,
         key=lambda one: (
             one.cause == "awaiting-rebuild",
             one.resolved_at is not None,
-            -abs(one.peak) / greatest[one.resource],
+            bisect_left(sizes[one.resource], -abs(one.peak)) / len(sizes[one.resource]),
             *(one.first_seen, one.worker, one.resource, one.basis),
         ),
     )

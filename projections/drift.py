@@ -20,6 +20,8 @@ from resledger.schemas.events import (
     PoolReported,
     Round,
     WorkerEvent,
+    WorkerStatus,
+    saturate,
 )
 from resledger.schemas.rows import Episode, EventRef, Explanation
 from resledger.schemas.times import as_datetime
@@ -28,6 +30,8 @@ KEPT_EPISODES: Final = 1000  # Of those that have ended, per partition.
 KEPT_CLUES: Final = 4096  # Per worker.
 KEPT_CLUES_UNTIL_REPORTED: Final = 64  # Most workers that have had no report never will.
 _GAUGES_PER_WORKER: Final = 2 * MAX_RESOURCES  # Every event updates each of them.
+_RECENT_POINTS: Final = 24
+_POINTS_OF_AN_INCIDENT: Final = 96
 _KEPT_READINGS: Final = 16
 _LISTED_EXPLANATIONS: Final = 10
 
@@ -51,6 +55,13 @@ class Run(Struct, gc=False):
         return self.reports > 1 and self.beyond_lag
 
 
+class Point(Struct, frozen=True, gc=False):
+    at: int
+    ledger: int
+    reported: int | None
+    frozen: bool
+
+
 class Gauge(Struct, gc=False):
     """The reports of one worker, resource and basis."""
 
@@ -65,6 +76,17 @@ class Gauge(Struct, gc=False):
     reports: int = 0
     unconfirmed: int = 0
     run: Run | None = None
+    recent: list[Point] = []
+    incident: list[Point] = []  # The lead-up to its latest episode, and that episode's beginning.
+
+    def plot(self, point: Point) -> None:
+        self.recent.append(point)
+        if self.run and self.run.is_episode:
+            if not self.incident or self.incident[-1].at < self.run.first_seen:
+                self.incident = list(self.recent)
+            elif len(self.incident) < _POINTS_OF_AN_INCIDENT:
+                self.incident.append(point)
+        del self.recent[:-_RECENT_POINTS]
 
     @property
     def may_lag(self) -> bool:
@@ -114,6 +136,8 @@ class Drift:
             return rules.apply(pool.worker, offset, event, pool)
         for gauge in gauges:
             figure = pool.figures(gauge.basis).get(gauge.resource, 0)
+            if type(event) is WorkerStatus and gauge.recent[-1].frozen != pool.worker.frozen:
+                gauge.plot(Point(event.at, saturate(figure), None, pool.worker.frozen))
             if figure < gauge.low:
                 gauge.low = figure
             elif figure > gauge.high:
@@ -230,6 +254,7 @@ class Drift:
             gauge.low = gauge.high = figures.get(resource, 0)
             gauge.reported, gauge.reported_at = reported, report.at
             gauge.reports += 1
+            gauge.plot(Point(report.at, saturate(gauge.low), reported, pool.worker.frozen))
         if watch.trail.clues:
             watch.trail.forget(min(map(_needed_after, watch.gauges), default=-1))
 

@@ -11,7 +11,7 @@ from resledger.projections.drift import Drift
 from resledger.projections.facts import NEVER, Place, Worker, minus
 from resledger.projections.pool import Pool
 from resledger.projections.rebuild import Derived, Rebuild
-from resledger.schemas.events import Round, WorkerDeclared, WorkerEvent
+from resledger.schemas.events import Round, Rusage, WorkerEvent
 from resledger.schemas.rows import FindingRow, RoundRow
 from resledger.schemas.times import as_datetime, micros
 
@@ -41,11 +41,13 @@ class Shard:
         pool = self.pools.get(event.worker)
         if pool is None:
             pool = self.pools[event.worker] = Pool(Worker(), {}, self.counts)
-        self.touched.add(event.worker)
+            pool.moved = True
         refusal = self.drift.apply(offset, event, pool)
-        if (pool.moved or type(event) is WorkerDeclared) and pool.worker.declared:
+        if pool.moved or type(event) is not Rusage:  # Most ticks stay within their reservations.
             pool.moved = False
-            self._note_overloads(event.worker, pool, offset, event.at)
+            self.touched.add(event.worker)
+            if pool.worker.declared:
+                self._note_overloads(event.worker, pool, offset, event.at)
         return refusal
 
     @property

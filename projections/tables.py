@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from typing import Any, Final
 
+from resledger.projections.drift import Gauge
 from resledger.projections.facts import NEVER, by_name
 from resledger.projections.findings import FINDINGS
 from resledger.projections.pool import Pool
@@ -12,7 +13,15 @@ from resledger.projections.query import Query, Table, names_from
 from resledger.projections.shard import Shard
 from resledger.projections.topology import Topology
 from resledger.projections.totals import ACCOUNTS, PARTITIONS
-from resledger.schemas.rows import CountRow, Episode, JobRow, PoolRow, ReportRow, RoundRow
+from resledger.schemas.rows import (
+    CountRow,
+    Episode,
+    HistoryRow,
+    JobRow,
+    PoolRow,
+    ReportRow,
+    RoundRow,
+)
 from resledger.schemas.times import as_datetime
 
 
@@ -59,20 +68,39 @@ def _episodes(shard: Shard, query: Query[Episode], topology: Topology) -> list[E
     return sorted(chain(drift.ended, still_open), key=query.table.key_of)
 
 
-def _reports(shard: Shard, query: Query[ReportRow], topology: Topology) -> Iterator[ReportRow]:
+def _gauges(shard: Shard, query: Query[Any]) -> Iterator[tuple[str, Gauge]]:
     for name, _ in query.pools(shard):
         watch = shard.drift.watches.get(name)
         for gauge in sorted(watch.gauges if watch else (), key=lambda g: (g.resource, g.basis)):
-            yield ReportRow(
+            yield name, gauge
+
+
+def _history(shard: Shard, query: Query[HistoryRow], topology: Topology) -> Iterator[HistoryRow]:
+    for name, gauge in _gauges(shard, query):
+        for at, point in sorted({one.at: one for one in (*gauge.incident, *gauge.recent)}.items()):
+            yield HistoryRow(
                 name,
                 gauge.resource,
                 gauge.basis,
-                as_datetime(gauge.reported_at),
-                gauge.reported,
-                gauge.reported - gauge.last.differences[gauge.resource],
-                gauge.reports,
-                gauge.unconfirmed + bool(gauge.run and not gauge.run.is_episode),
+                as_datetime(at),
+                point.ledger,
+                point.reported,
+                point.frozen,
             )
+
+
+def _reports(shard: Shard, query: Query[ReportRow], topology: Topology) -> Iterator[ReportRow]:
+    for name, gauge in _gauges(shard, query):
+        yield ReportRow(
+            name,
+            gauge.resource,
+            gauge.basis,
+            as_datetime(gauge.reported_at),
+            gauge.reported,
+            gauge.reported - gauge.last.differences[gauge.resource],
+            gauge.reports,
+            gauge.unconfirmed + bool(gauge.run and not gauge.run.is_episode),
+        )
 
 
 def _rounds(shard: Shard, query: Query[RoundRow], topology: Topology) -> Iterable[RoundRow]:
@@ -109,6 +137,7 @@ POOLS: Final = Table("pools", PoolRow, ("worker",), _pools)
 JOBS: Final = Table("jobs", JobRow, ("worker", "job"), _jobs)
 DRIFT: Final = Table("drift", Episode, ("worker", "resource", "basis", "first_seen"), _episodes)
 REPORTS: Final = Table("reports", ReportRow, ("worker", "resource", "basis"), _reports)
+HISTORY: Final = Table("history", HistoryRow, ("worker", "resource", "basis", "at"), _history)
 ROUNDS: Final = Table("rounds", RoundRow, ("at", "round"), _rounds, _add_rounds)
 COUNTS: Final = Table("counts", CountRow, ("reason",), _counts, _add_counts)
 
@@ -117,6 +146,7 @@ _ALL: Final[tuple[Table[Any], ...]] = (
     JOBS,
     DRIFT,
     REPORTS,
+    HISTORY,
     FINDINGS,
     PARTITIONS,
     ACCOUNTS,

@@ -56,16 +56,19 @@ def _refuse_negative_indexes(schema: Any) -> Any:
     return schema
 
 
+def header_for(definition: Any) -> bytes:
+    return _MAGIC + bytes.fromhex(fingerprint(to_parsing_canonical_form(definition), "CRC-64-AVRO"))
+
+
 def _load(file_name: str, text: str) -> Schema:
     name, version, _ = file_name.split(".")
     definition = json.loads(text)
     canonical = to_parsing_canonical_form(definition)
-    header = _MAGIC + bytes.fromhex(fingerprint(canonical, "CRC-64-AVRO"))
     # The canonical form has no logical types, so an event's times stay plain integers.
     used = canonical if name in EVENT_TYPES else text
     writing, reading = (fastavro.parse_schema(json.loads(used)) for _ in range(2))
     _refuse_negative_indexes(reading)
-    return Schema(name, int(version[1:]), definition, header, writing, reading)
+    return Schema(name, int(version[1:]), definition, header_for(definition), writing, reading)
 
 
 @cache

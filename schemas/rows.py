@@ -116,6 +116,18 @@ class ReportRow(Row, frozen=True):
     unconfirmed: int
 
 
+class HistoryRow(Row, frozen=True):
+    """The two figures at a report, or the ledger's alone where a freeze began or ended."""
+
+    worker: str
+    resource: str
+    basis: Basis
+    at: datetime
+    ledger: int
+    reported: int | None
+    frozen: bool
+
+
 class RoundRow(Row, frozen=True):
     """A round that every log partition has folded, and how many workers it found in each state."""
 

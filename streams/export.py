@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack, aclosing
 from resledger.projections.ledger import TOPOLOGY
 from resledger.schemas.events import Event, Round
 from resledger.streams.log import Batch
-from resledger.streams.records import decode_batch
+from resledger.streams.records import decode
 from resledger.streams.source import LogSource
 
 
@@ -21,7 +21,7 @@ class _Lane:
 
     async def refill(self) -> None:
         while not self.events and (batch := await anext(self._batches, None)):
-            decoded = decode_batch(batch, self._partitions)
+            decoded = await decode(batch, self._partitions)
             self.events.extend(event for _, event in decoded.events)
             self.rejected += len(decoded.rejected)
 

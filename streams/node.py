@@ -13,12 +13,12 @@ from resledger.projections.ledger import TOPOLOGY
 from resledger.projections.shard import Shard
 from resledger.projections.topology import Topology
 from resledger.schemas.errors import LedgerError, Unavailable
-from resledger.streams import checkpoints
+from resledger.streams import checkpoints, registry
 from resledger.streams.checkpoints import Mark
 from resledger.streams.log import Batch, Log
 from resledger.streams.outputs import rejection_message
 from resledger.streams.position import Position
-from resledger.streams.records import Decoded, decode_batch
+from resledger.streams.records import Decoded, decode
 from resledger.streams.replay import fold_batch
 
 logger = logging.getLogger(__name__)
@@ -53,6 +53,7 @@ class Node:
         self.held: dict[int, Holding] = {}
         self.owners: Mapping[int, str] = {}  # The addresses of other workers, by partition.
         self.outcomes: Counter[str] = Counter()  # Of what this process has folded.
+        self.paused: str | None = None  # Why, while the fold waits for a Schema Registry.
         self.busy = asyncio.Lock()  # Held by the fold, and by whatever needs it to stand still.
         self._restored_at = Position()  # A partition is served once it has been folded this far.
         self._lease_ends = math.inf
@@ -113,7 +114,31 @@ class Node:
         return self.log.read(self.position)
 
     async def fold(self, batch: Batch) -> None:
-        decoded = decode_batch(batch, self.log.partitions)
+        while True:
+            try:
+                decoded = await decode(batch, self.log.partitions)
+                break
+            except registry.SchemaNeeded as needed:
+                batch = await self._pause(batch, needed)
+        if self.paused:
+            logger.info("The fold goes on.")
+            self.paused = None
+        await self._fold(batch, decoded)
+
+    async def _pause(self, batch: Batch, needed: registry.SchemaNeeded) -> Batch:
+        """Fold up to the record that needs the registry, wait a while, and return the rest."""
+        ids = [registry.schema_id(record.value) for record in batch.records]
+        first = ids.index(needed.schema_id)
+        before = Batch(batch.partition, batch.records[:first], batch.records[first].offset)
+        await self._fold(before, await decode(before, self.log.partitions))
+        reason = f"paused at offset {before.end} of partition {batch.partition}: {needed}"
+        if reason != self.paused:
+            logger.error("The fold is %s.", reason)
+        self.paused = reason
+        await asyncio.sleep(1)
+        return batch._replace(records=batch.records[first:])
+
+    async def _fold(self, batch: Batch, decoded: Decoded) -> None:
         # Before the state passes them, so that no checkpoint can. Every worker folds the
         # topology, and the holder of partition 0 reports on it.
         if decoded.rejected and max(batch.partition, 0) in self.held:
@@ -154,6 +179,8 @@ class Node:
             reached = (
                 self.topology if partition == TOPOLOGY else self.held[partition].shard
             ).offset
+            if self.paused and reached < max(offset, self._restored_at[partition]):
+                return f"the fold is {self.paused}"
             if reached < self._restored_at[partition]:
                 return f"{name} is still being restored"
             if reached < offset:

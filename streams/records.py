@@ -15,11 +15,13 @@ from resledger.schemas.events import (
     Event,
     Resync,
     Round,
+    Rusage,
     TopologyEvent,
     check_date,
 )
 from resledger.schemas.rows import Rejected
 from resledger.schemas.times import as_datetime
+from resledger.streams import registry
 from resledger.streams.log import Batch, Message, Record
 
 logger = logging.getLogger(__name__)
@@ -34,7 +36,7 @@ class Decoded(NamedTuple):
     end: int
 
 
-@lru_cache(maxsize=1 << 18)
+@lru_cache(maxsize=1 << 17)
 def partition_of(worker: str, partitions: int) -> int:
     """Where Java's default partitioner puts this key."""
     if partitions == 1:
@@ -45,19 +47,20 @@ def partition_of(worker: str, partitions: int) -> int:
 
 
 def to_messages(event: Event, partitions: int) -> list[Message]:
-    """Check an event and address it: one message, or more for a round or a very long push."""
+    """Check an event and address it: one message, or more for a round or a very long push or tick."""
     value = avro.encode(event)
     if len(value) > avro.MAX_RECORD_BYTES:
-        if not isinstance(event, Resync) or len(event.jobs) < 2:
-            raise InvalidEvent(_too_large(event, len(value)), "too-large")
-        logger.warning(
-            "The resync of %r lists %d jobs, too many for one record. It goes as several "
-            "incomplete pushes, which release nothing.",
-            event.worker,
-            len(event.jobs),
-        )
+        if not isinstance(event, Resync | Rusage):
+            raise _too_large(event, len(value))
         key, partition = event.worker.encode(), partition_of(event.worker, partitions)
-        return [(partition, key, push) for push in _incomplete_pushes(event)]
+        messages: list[Message] = [(partition, key, part) for part in _in_parts(event)]
+        if isinstance(event, Resync):
+            logger.warning(
+                "The resync of %r lists %d jobs, too many for one record. It goes as several "
+                "incomplete pushes, which release nothing.",
+                *(event.worker, len(event.jobs)),
+            )
+        return messages
     if isinstance(event, Round):
         return [(partition, None, value) for partition in range(partitions)]
     if isinstance(event, TopologyEvent):
@@ -65,49 +68,58 @@ def to_messages(event: Event, partitions: int) -> list[Message]:
     return [(partition_of(event.worker, partitions), event.worker.encode(), value)]
 
 
-def _incomplete_pushes(resync: Resync) -> Iterator[bytes]:
-    half = len(resync.jobs) // 2
-    for jobs in resync.jobs[:half], resync.jobs[half:]:
-        push = replace(resync, complete=False, jobs=jobs)
-        value = avro.encode(push)
-        if len(value) <= avro.MAX_RECORD_BYTES:
-            yield value
-        elif len(jobs) > 1:
-            yield from _incomplete_pushes(push)
-        else:
-            raise InvalidEvent(_too_large(push, len(value)), "too-large")
+def _in_parts(event: Resync | Rusage) -> Iterator[bytes]:
+    if len(value := avro.encode(event)) <= avro.MAX_RECORD_BYTES:
+        yield value
+    elif isinstance(event, Resync) and (half := len(event.jobs) // 2):
+        for jobs in event.jobs[:half], event.jobs[half:]:
+            yield from _in_parts(replace(event, complete=False, jobs=jobs))
+    elif isinstance(event, Rusage):
+        for resource, samples in event.usage.items():
+            pairs = list(samples.items())
+            for some in pairs[: len(pairs) // 2], pairs[len(pairs) // 2 :]:
+                yield from _in_parts(replace(event, usage={resource: dict(some)}))
+    else:
+        raise _too_large(event, len(value))
 
 
-def _too_large(event: Event, size: int) -> str:
-    return (
+def _too_large(event: Event, size: int) -> InvalidEvent:
+    return InvalidEvent(
         f"the {TYPE_NAMES[type(event)]} event takes {size:,} bytes, "
-        f"and a record holds at most {avro.MAX_RECORD_BYTES:,}"
+        f"and a record holds at most {avro.MAX_RECORD_BYTES:,}",
+        "too-large",
     )
+
+
+async def decode(batch: Batch, partitions: int, keys: Collection[bytes] | None = None) -> Decoded:
+    """Decode a batch, asking the Schema Registry for whatever it needs."""
+    while True:
+        try:
+            return decode_batch(batch, partitions, keys)
+        except registry.SchemaNeeded as needed:
+            await registry.look_up(needed.schema_id)
 
 
 def decode_batch(batch: Batch, partitions: int, keys: Collection[bytes] | None = None) -> Decoded:
-    """Decode a batch. With `keys`, other workers' records are passed over unread."""
+    """With `keys`, other workers' records are passed over unread."""
     events, rejected = [], []
+    partition, rounds = batch.partition, avro.headers_of("round")
     for record in batch.records:
-        if keys is not None and record.key not in keys and not _is_for_all(record, batch):
-            continue
+        key, value = record.key, record.value
         try:
-            event = avro.decode(record.value)
+            if value and value[0] == 0:
+                value = registry.unframed(value)
+            others = keys is not None and key is not None and key not in keys
+            if others and partition != TOPOLOGY and not (value and value.startswith(rounds)):
+                continue
+            event = avro.decode(value)
             check_date(event, record.timestamp * 1000)
-            _check_place(event, record.key, batch.partition, partitions)
+            _check_place(event, key, partition, partitions)
         except InvalidEvent as error:
-            rejected.append(_rejection(record, batch.partition, error))
+            rejected.append(_rejection(record, partition, error))
         else:
             events.append((record.offset, event))
-    return Decoded(batch.partition, events, rejected, batch.end)
-
-
-def _is_for_all(record: Record, batch: Batch) -> bool:
-    return (
-        record.key is None
-        or batch.partition == TOPOLOGY
-        or (record.value or b"").startswith(avro.headers_of("round"))
-    )
+    return Decoded(partition, events, rejected, batch.end)
 
 
 def _check_place(event: Event, key: bytes | None, partition: int, partitions: int) -> None:

@@ -24,7 +24,7 @@ from resledger.streams import files
 from resledger.streams.address import EventsFile, SourceAddress
 from resledger.streams.log import Log, open_log
 from resledger.streams.position import Position
-from resledger.streams.records import Decoded, decode_batch, partition_of
+from resledger.streams.records import Decoded, decode, partition_of
 
 Progress = Callable[[float], None]  # Told what share of a pass is done, from 0 to 1.
 
@@ -61,7 +61,7 @@ class LogSource:
         size = sum(left.values())
         async with aclosing(self.log.read(start, self.ends)) as batches:
             async for batch in batches:
-                yield decode_batch(batch, self.partitions, keys)
+                yield await decode(batch, self.partitions, keys)
                 left[batch.partition] = self.ends[batch.partition] - batch.end
                 if self._progress:
                     self._progress(1 - sum(left.values()) / size)

@@ -1,4 +1,5 @@
 import os
+import shutil
 import uuid
 
 import pytest
@@ -52,6 +53,24 @@ def can_launch_kafka():
         if os.environ.get("RESLEDGER_REQUIRE_KAFKA") == "1":
             raise
         pytest.skip(str(error))
+
+
+@pytest.fixture
+async def page():
+    """A tab of a real Chromium. A script error or a request to another site fails the test."""
+    from playwright.async_api import async_playwright
+
+    if not (chromium := shutil.which("chromium")):
+        assert os.environ.get("RESLEDGER_REQUIRE_BROWSER") != "1", "chromium is not on the PATH"
+        pytest.skip("chromium is not on the PATH")
+    async with async_playwright() as playwright:
+        browser = await playwright.chromium.launch(executable_path=chromium)
+        tab, faults = await browser.new_page(viewport={"width": 1200, "height": 800}), []
+        tab.on("pageerror", lambda error: faults.append(error))
+        tab.on("request", lambda sent: "//127.0.0.1:" in sent.url or faults.append(sent.url))
+        yield tab
+        await browser.close()
+    assert faults == []
 
 
 @pytest.fixture

@@ -75,11 +75,11 @@ async def eventually(check, seconds=60):
 
 
 class Worker:
-    def __init__(self, log, folder, arguments, port=None, crash=None, **options):
+    def __init__(self, log, folder, arguments, port=None, crash=None, program=RESLEDGER, **options):
         self.port = port or free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self._output = folder / f"worker-{self.port}-{time.time_ns()}.log"
-        program = [sys.executable, ROOT / "tests" / "crashing.py", crash] if crash else RESLEDGER
+        program = [sys.executable, ROOT / "tests" / "crashing.py", crash] if crash else program
         command = [*program, "worker", "--from", log, "--port", self.port, *arguments]
         with self._output.open("w") as output:
             self.process = subprocess.Popen(map(str, command), stderr=output, **options)

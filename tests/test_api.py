@@ -94,7 +94,7 @@ async def test_filters_and_keys(service):
         ("/v1/tables/pools/absent", {}, 404, "at position"),
         ("/v1/tables/nothing", {}, 404, "no table 'nothing'"),
         ("/table", {}, 404, "Not Found"),
-        ("/", {}, 404, "Not Found"),
+        ("/router", {}, 404, "Not Found"),
         ("/v1/tables/jobs/n01", {}, 400, "worker/job"),
         ("/v1/tables/pools", {"limit": "0"}, 400, "limit"),
         ("/v1/tables/pools", {"limit": "10001"}, 400, "limit"),

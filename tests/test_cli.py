@@ -1,10 +1,14 @@
 import csv
 import json
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
+from resledger.cli.main import cli
 from resledger.schemas import to_json
 
 from support import RESLEDGER, SCENARIOS, ask, event, run
@@ -76,6 +80,37 @@ def test_names_stay_text_in_a_terminal_and_a_spreadsheet():
 def test_bad_usage_says_what_is_wrong(tmp_path, arguments, words):
     assert words in run(*arguments, status=2, cwd=tmp_path).stderr
     assert list(tmp_path.iterdir()) == []
+
+
+def commands(group=cli, path=()):
+    yield path
+    for name, command in getattr(group, "commands", {}).items():
+        yield from commands(command, (*path, name))
+
+
+@pytest.mark.parametrize("path", [*commands()], ids=" ".join)
+def test_every_help_has_an_example(path):
+    text = CliRunner().invoke(cli, [*path, "--help"]).output
+    assert f"resledger {' '.join(path)}" in text.partition("Example")[2]
+
+
+def test_settings_may_come_from_the_environment():
+    settings = {
+        "RESLEDGER_FROM": str(INCIDENT),
+        "RESLEDGER_FORMAT": "json",
+        "RESLEDGER_JOBS_AT": "1",
+    }
+    assert run("jobs", env={**os.environ, **settings}).stdout == "[]\n"
+
+
+def test_bash_completes_a_command():
+    script = (
+        'eval "$(resledger completion bash)"; COMP_WORDS=(resledger au); COMP_CWORD=1;'
+        '_resledger_completion resledger; echo "${COMPREPLY[@]}"'
+    )
+    environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    done = subprocess.run(["bash", "-c", script], capture_output=True, text=True, env=environment)
+    assert done.stdout == "audit\n"
 
 
 def test_a_closed_pipe_is_quiet():

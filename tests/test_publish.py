@@ -58,16 +58,18 @@ async def test_the_position_is_exact_and_concurrent_calls_keep_their_order(log):
     assert exported(log) == [to_json(one) for events in calls for one in events]
 
 
-async def test_a_push_too_long_for_a_record_goes_in_parts_that_release_nothing(log, caplog):
+async def test_a_push_or_tick_too_long_for_a_record_goes_in_parts_that_release_nothing(log, caplog):
     listed = [{"job": f"{n:040}", "reserved": {"cpu": 1}} for n in range(50_000)]
     async with Producer(log) as producer:
         await producer.publish(
             json.loads(line("a")), event("resync", 2, complete=True, jobs=listed)
         )
+        ids = [job["job"] for job in listed]
+        await producer.publish(event("rusage", 3, usage={"cpu": dict.fromkeys(ids, 2)}))
         with pytest.raises(InvalidEvent, match="a record holds at most 1,000,000"):
-            await producer.publish(event("rusage", 3, usage={"x": {j["job"]: 1 for j in listed}}))
+            await producer.publish(event("worker_declared", 3, capacity={}, devices={"x": ids}))
     assert "release nothing" in caplog.text
-    assert ask("pools", log)[0]["jobs"] == 50_001
+    assert ask("pools", log)[0]["in_use"] == {"cpu": 100_001}
 
 
 def test_a_file_with_an_invalid_line_appends_nothing(log, tmp_path):

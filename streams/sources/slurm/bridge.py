@@ -24,7 +24,7 @@ from resledger.schemas.events import (
 )
 from resledger.schemas.times import Micros, now
 from resledger.streams.log import Log
-from resledger.streams.records import decode_batch, to_messages
+from resledger.streams.records import decode, to_messages
 from resledger.streams.replay import fold_batch
 from resledger.streams.sources.slurm import poll
 from resledger.streams.sources.slurm.translate import Translator
@@ -78,7 +78,7 @@ class Bridge:
         topology = Topology()
         async with aclosing(self._log.read({TOPOLOGY: 0}, await self._log.ends())) as batches:
             async for batch in batches:
-                fold_batch(topology, decode_batch(batch, self._log.partitions))
+                fold_batch(topology, await decode(batch, self._log.partitions))
         self._defined = {
             key: replace(event, at=0)
             for key, event in topology.latest.items()

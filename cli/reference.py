@@ -1,0 +1,40 @@
+"""Commands that print something for another tool to use."""
+
+import click
+from click.shell_completion import get_completion_class
+
+from resledger.cli.output import print_json
+from resledger.schemas import avro
+from resledger.schemas.errors import BadInput
+
+
+@click.command()
+@click.argument("name", required=False)
+def schemas(name: str | None) -> None:
+    """Print the Avro schema of one event or output, or all of them by name.
+
+    \b
+    Example:
+      resledger schemas job_started > job_started.avsc
+    """
+    public = {one.name: one.definition for one in avro.all_schemas().values()}
+    public = {key: value for key, value in public.items() if not key.startswith("checkpoint")}
+    if name is not None and name not in public:
+        raise BadInput(f"there is no schema {name!r}: use {', '.join(public)}")
+    print_json(public if name is None else public[name])
+
+
+@click.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+@click.pass_context
+def completion(context: click.Context, shell: str) -> None:
+    """Print the script that completes commands and options in a shell.
+
+    \b
+    Example:
+      eval "$(resledger completion bash)"
+    """
+    if kind := get_completion_class(shell):
+        click.echo(
+            kind(context.find_root().command, {}, "resledger", "_RESLEDGER_COMPLETE").source()
+        )
