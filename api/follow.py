@@ -44,9 +44,8 @@ class Followers:
     async def serve(
         self, request: web.Request, query: Query[Any], at_least: Position
     ) -> web.StreamResponse:
-        await self._gatherer.answer(
-            COUNTS.query({}), at_least
-        )  # While an error can still be a status.
+        # First, while a refusal can still be an HTTP status.
+        await self._gatherer.answer(COUNTS.query({}), at_least)
         task = asyncio.current_task()
         if task is None or len(self._tasks) >= MAX_FOLLOWERS:
             raise Unavailable(f"this worker already has {MAX_FOLLOWERS} followers")

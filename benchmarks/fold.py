@@ -52,9 +52,7 @@ def stopwatch(process):
 
 
 async def ours(log, position, scratch):
-    seconds_for(
-        "reset", "--from", log
-    )  # Or the last run's checkpoints would leave nothing to fold.
+    seconds_for("reset", "--from", log)  # Or its checkpoints would leave nothing to fold.
     with worker(log) as (process, url):
         stop = stopwatch(process)
         async with Client(url, patience=3600) as client:

@@ -87,9 +87,8 @@ class Trail(Struct, gc=False):
             self._start(offset, event, worker.jobs.get(event.job), refusal)
         elif isinstance(event, JobFinished) and not refusal:
             self._finish(offset, event, job)
-            if (
-                job and job.devices and "distinct" in (worker.reported_at or ["distinct"])
-            ):  # Or may yet be.
+            counted_once = "distinct" in worker.reported_at or not worker.reported_at
+            if job and job.devices and counted_once:
                 self._shared_release(offset, event, job.devices, pool)
         if isinstance(event, Resync) and not refusal:
             self._push(offset, event, worker)
@@ -111,14 +110,13 @@ class Trail(Struct, gc=False):
             self.skipped, self.first_skipped = {}, None
         if agrees or (frozen and not differed):
             return
-        if (
-            self.thaw and not frozen
-        ):  # For a scheduler that shows its frozen pool and applies nothing to it.
+        if self.thaw and not frozen:
+            # For a scheduler that shows its frozen pool and applies nothing to it.
             stale = minus(self.thaw.move, pool.in_use)
             self.clues.append(replace(self.thaw, move=stale, shows_at=offset))
-        if self.unsampled_push and not any(
-            clue.cause == "usage-reset-by-resync" for clue in self.between(previous, offset)
-        ):  # Forgotten usage shows when the scheduler next sums its jobs.
+        noted = {clue.cause for clue in self.between(previous, offset)}
+        if self.unsampled_push and "usage-reset-by-resync" not in noted:
+            # Forgotten usage shows when the scheduler next sums its jobs.
             job, move = _forgetting(pool.worker, self.unsampled)
             job = job if job == self.unsampled_push.job else None
             self.clues.append(replace(self.unsampled_push, job=job, move=move, shows_at=offset))

@@ -146,6 +146,7 @@ class _Member:
                 folding.set_result(asyncio.create_task(self._node.fold(batch)))
 
     async def _membership(self, nothing: Any) -> None:
+        # Polling is what brings the group's errors to Faust. Nothing is ever sent here.
         async for _ in nothing:
             pass
 

@@ -47,7 +47,7 @@ def partition_of(worker: str, partitions: int) -> int:
 
 
 def to_messages(event: Event, partitions: int) -> list[Message]:
-    """Check an event and address it: one message, or more for a round or a very long push or tick."""
+    """Check an event and address it. A round, or a very long push or tick, is several messages."""
     value = avro.encode(event)
     if len(value) > avro.MAX_RECORD_BYTES:
         if not isinstance(event, Resync | Rusage):

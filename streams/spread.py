@@ -4,6 +4,7 @@ import asyncio
 import multiprocessing
 import os
 import signal
+import sys
 from collections.abc import Awaitable, Callable
 from typing import Final, TypeVar
 
@@ -24,7 +25,8 @@ async def spread(source: Source, work: Callable[[Source], Awaitable[T]]) -> list
     if not isinstance(source, LogSource):
         return [await work(source)]
     records = sum(source.ends.values())
-    count = min(len(os.sched_getaffinity(0)), source.partitions, records // _RECORDS_PER_PROCESS)
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    count = min(cores, source.partitions, records // _RECORDS_PER_PROCESS)
     if count < 2:
         return [await work(source)]
     shares = [[TOPOLOGY, *range(first, source.partitions, count)] for first in range(count)]

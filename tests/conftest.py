@@ -35,9 +35,12 @@ def broker(request, tmp_path_factory):
     if server := os.environ.get("RESLEDGER_TEST_KAFKA"):
         yield server
     elif docker_answers():
-        from testcontainers.kafka import KafkaContainer
+        from testcontainers.community.kafka import KafkaContainer
 
-        with KafkaContainer().with_kraft() as container:
+        container = KafkaContainer().with_kraft()
+        for setting in "REPLICATION_FACTOR", "MIN_ISR":  # One broker must do for transactions.
+            container.with_env(f"KAFKA_TRANSACTION_STATE_LOG_{setting}", "1")
+        with container:
             yield container.get_bootstrap_server()
     else:
         request.getfixturevalue("can_launch_kafka")
