@@ -27,7 +27,7 @@ _REQUIRED: Final = (
     ("AllocTRES", "AllocCPUS", "NCPUS"),
 )
 _FREE_TEXT: Final = {"jobname", "comment", "workdir", "submitline", "admincomment", "wckey"}
-_HEADER: Final = re.compile(r"(?<![a-z])jobid(?:raw)?(?![a-z=])", re.I)
+_HEADER: Final = re.compile(r"(?<![a-z])job[ _]?id(?:raw)?(?![a-z=])", re.I)
 _SPREADSHEET: Final = (",", ";", "\t")
 
 
@@ -57,10 +57,11 @@ def read_runs(
     text: str, columns: Sequence[str] | None, delimiter: str | None, zone: tzinfo | None
 ) -> tuple[list[Run], int]:
     """The runs, and how many jobs never ran. Step rows are passed over."""
-    runs, never_ran = [], 0
+    runs, never_ran, step = [], 0, None
     for number, row in _rows(text, columns, delimiter):
         id_ = row.get("jobidraw") or row.get("jobid", "")
         if "." in id_:
+            step = id_
             continue
         try:
             run = _run(id_, row, zone)
@@ -68,6 +69,8 @@ def read_runs(
             raise BadInput(f"line {number}: {error}") from None
         runs += [run] if run else []
         never_ran += run is None
+    if step and not runs and not never_ran:
+        raise BadInput(f"every row is a step, such as {step}: were the ids saved as decimals?")
     return runs, never_ran
 
 
@@ -86,7 +89,7 @@ def _rows(
     header = lines[above or 0][1]
     delimiter = delimiter or _delimiter(header, None if above is not None else len(columns or ()))
     given = columns or _split(header, delimiter)
-    known = [name.strip().lower().partition("%")[0] for name in given]
+    known = [re.sub(r"[\s_]|%.*", "", name.lower()) for name in given]
     for choices in _REQUIRED:
         if not any(name.lower() in known for name in choices):
             raise BadInput(f"the column {choices[0]} is missing. This gives it: {COMMAND}")
@@ -127,12 +130,12 @@ def _delimiter(line: str, columns: int | None) -> str:
     """In a header, whatever stands between names. Otherwise the first that gives enough fields."""
     if columns is None:
         between = re.findall(r"[^\w%\"'/]+", line.strip())
-        found = max(set(between), key=between.count, default="|")
-        if found.strip(" ") == "":
+        marks = [mark for one in between if (mark := one.strip(" "))]
+        if between and not marks:
             raise BadInput(
                 f"the columns are lined up with spaces, which cuts values short. Run {COMMAND}"
             )
-        return found.strip(" ")
+        return max(set(marks), key=marks.count, default="|")
     unusual = re.findall(r"[^\w -~]", line)
     for candidate in "|", *unusual[:1], ";", ",":
         if line.count(candidate) >= columns - 1:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime, tzinfo
 from typing import Final
@@ -133,9 +134,24 @@ def moment(text: str, zone: tzinfo | None, fold: int = 0) -> int | None:
     if text.isdecimal():
         return micros(int(text))
     try:
-        parsed = datetime.fromisoformat(text).replace(fold=fold)
+        parsed = datetime.fromisoformat(text)
     except ValueError:
-        raise BadInput(
-            f"{text!r:.40} is not a time like 2026-09-15T09:00:00: unset SLURM_TIME_FORMAT"
-        ) from None
-    return micros(parsed if parsed.tzinfo else parsed.replace(tzinfo=zone).astimezone())
+        parsed = _respelt(text)
+    return micros(parsed if parsed.tzinfo else parsed.replace(tzinfo=zone, fold=fold).astimezone())
+
+
+def _respelt(text: str) -> datetime:
+    """A time as a spreadsheet saves it, if it is whole and can be read in only one way."""
+    from dateutil.parser import parse
+
+    year_first = text[:4].isdecimal()
+    # Whatever the text leaves out, or leaves open, comes out differently in the two.
+    guesses = (datetime(2000, 1, 1), False), (datetime(2004, 3, 3, 1), not year_first)  # noqa: DTZ001
+    with suppress(ValueError, OverflowError):
+        one, other = (parse(text[:60], default=rest, dayfirst=first) for rest, first in guesses)
+        if one == other:
+            return one
+    raise BadInput(
+        f"{text!r:.40} is not a time that can be read in only one way: write it like "
+        "2026-09-15T09:00:00, and unset SLURM_TIME_FORMAT"
+    )
