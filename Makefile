@@ -2,23 +2,28 @@ PYTHON ?= python3
 COMPOSE ?= docker compose
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
-# A folder's time changes when it gains or loses a file, and then the strict editable install,
-# which links each file, must be made again.
-PACKAGES := api api/page cli infra projections schemas schemas/avsc streams streams/sources \
-	streams/sources/slurm
+PACKAGES := api cli infra projections schemas streams
+SOURCES := $(shell find $(PACKAGES) -name __pycache__ -prune -o -type f -print)
+# .venv holds a compiled copy. With this, the source runs instead, as it does with no C compiler.
+PLAIN := PYTHONPATH=$(CURDIR)/build/plain
+FOLD_TESTS := $(patsubst %,tests/test_%.py,causes fold_properties rebuild rules schemas usage)
 
-.PHONY: demo test lint install bench pins check-deploy
+.PHONY: demo test test-plain lint install bench pins check-deploy
 
 demo: install
 	@$(BIN)/resledger demo
 
-test: .venv/dev install
+test: .venv/dev install build/plain
 	$(BIN)/pytest -n 3 --dist loadfile
+	$(PLAIN) $(BIN)/pytest -n 2 $(FOLD_TESTS)
 
-lint: .venv/dev install
+test-plain: .venv/dev build/plain
+	$(PLAIN) $(BIN)/pytest $(ARGS)
+
+lint: .venv/dev build/plain
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/mypy
+	MYPYPATH=build/plain $(BIN)/mypy
 
 install: .venv/installed
 
@@ -38,12 +43,18 @@ pins:
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/installed: pyproject.toml constraints.txt $(PACKAGES) | $(BIN)/python
-	$(INSTALL) -c constraints.txt -e . --config-settings editable_mode=strict
+build/plain:
+	mkdir -p $@/resledger
+	ln -s $(PACKAGES:%=../../../%) $@/resledger
+	touch $@/resledger/__init__.py
+
+.venv/installed: pyproject.toml setup.py constraints.txt $(SOURCES) | $(BIN)/python
+	@echo Installing into .venv. Compiling takes about a minute.
+	@$(INSTALL) -c constraints.txt .
 	@touch $@
 
 .venv/dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) -c constraints.txt -e '.[dev]' --config-settings editable_mode=strict
+	$(INSTALL) -c constraints.txt '.[dev]'
 	@touch $@ .venv/installed
 
 # Needs hadolint, Docker's compose plugin, systemd and promtool.

@@ -11,9 +11,9 @@ from resledger.projections.query import Key, Table
 from resledger.projections.tables import TABLES
 from resledger.schemas.errors import BadInput
 from resledger.schemas.rows import Row
+from resledger.streams.batches import decode, fold_batch
 from resledger.streams.position import Position
-from resledger.streams.records import decode
-from resledger.streams.replay import fold_batch, replay
+from resledger.streams.replay import replay
 from resledger.streams.source import LogSource
 
 

@@ -21,8 +21,8 @@ from tabulate import tabulate
 from resledger.api import Client
 from resledger.infra.kafka import LocalKafka, fetch_jars
 from resledger.projections import POOLS
-from resledger.projections.facts import total
 from resledger.projections.ledger import TOPOLOGY
+from resledger.projections.sums import total
 from resledger.schemas import Rusage
 from resledger.streams.kafka_topics import DEFAULT_PARTITIONS
 from resledger.streams.sources.simulator import Workload, simulate

@@ -8,15 +8,15 @@ import click
 import humanize
 
 from resledger.cli import options
-from resledger.cli.output import print_json, print_rows, print_table, short_time
-from resledger.cli.sources import fetch_rows, query_source, replaying
+from resledger.cli.output import counted, print_json, print_rows, print_table, short_time
+from resledger.cli.sources import fetch_rows, is_live, query_source, replaying
 from resledger.projections.audit import Audit, Scope, conclude, tally_tables
 from resledger.projections.ledger import count_rejected
 from resledger.projections.tables import COUNTS, DRIFT, REPORTS
 from resledger.schemas.rows import Cause, Episode
 from resledger.schemas.times import END_OF_TIME
 from resledger.schemas.units import amount
-from resledger.streams.address import Address, Service
+from resledger.streams.address import Address
 from resledger.streams.audit import audit as audit_source
 from resledger.streams.replay import Moment, find_cut
 
@@ -72,13 +72,13 @@ def audit(
         print_json(result) if form == "json" else print_rows(result.episodes, DRIFT.columns, form)
         if form == "csv" or not result.reports_compared or result.rejected_records:
             click.echo(summary(result), err=True)
-    if isinstance(address, Service) and moment == Moment():
+    if is_live(address, moment):
         click.echo("A service keeps recent episodes only. For all, audit its log.", err=True)
     return DRIFT_FOUND if result.found_drift else 0
 
 
 async def run_audit(address: Address, scope: Scope, moment: Moment) -> Audit:
-    if isinstance(address, Service) and moment == Moment():
+    if is_live(address, moment):
         where = {} if scope.worker is None else {"worker": scope.worker}
         episodes = await fetch_rows(address, DRIFT, where, moment)
         tally = tally_tables(scope, episodes, await fetch_rows(address, REPORTS, where, moment))
@@ -133,16 +133,12 @@ def summary(result: Audit) -> str:
     if not result.reports_compared:
         text = "Nothing could be compared: there are no pool_reported events in this scope."
     else:
-        found = _count(len(result.episodes), "episode") if result.episodes else "no episodes"
-        unconfirmed = _count(result.unconfirmed_runs, "unconfirmed run")
-        text = f"Compared {_count(result.reports_compared, 'report')}: {found}, {unconfirmed}."
+        found = counted(len(result.episodes), "episode") if result.episodes else "no episodes"
+        unconfirmed = counted(result.unconfirmed_runs, "unconfirmed run")
+        text = f"Compared {counted(result.reports_compared, 'report')}: {found}, {unconfirmed}."
     if result.rejected_records:
         text += (
-            f"\nThe ledger lacks {_count(result.rejected_records, 'rejected record')}, which can "
+            f"\nThe ledger lacks {counted(result.rejected_records, 'rejected record')}, which can "
             "cause or hide drift: see `resledger rejected`."
         )
     return text
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

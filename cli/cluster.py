@@ -8,13 +8,13 @@ import click
 
 from resledger.cli import options
 from resledger.cli.output import print_csv, print_json, print_rows, print_table
-from resledger.cli.sources import feed, query_source, replay_for
+from resledger.cli.sources import connect, feed, is_live, query_source, replay_for
 from resledger.projections.changes import History
 from resledger.projections.fit import FIT, Request, parse_need
 from resledger.projections.usage import Meter, Period
 from resledger.schemas.rows import ChangeRow, FitRow, UsageRow
 from resledger.schemas.times import END_OF_TIME, now
-from resledger.streams.address import Address, Service
+from resledger.streams.address import Address
 from resledger.streams.replay import Moment
 
 _UNITS: Final = {"cpu": ("core", 1), "mem": ("GiB", 1 << 30), "gpu": ("GPU", 1)}
@@ -42,10 +42,8 @@ def fit(address: Address, moment: Moment, form: str, **request: Any) -> None:
 async def _fit(
     address: Address, moment: Moment, account: str, partition: str, need: dict[str, int]
 ) -> list[FitRow]:
-    if isinstance(address, Service) and moment == Moment():
-        from resledger.api.client import Client
-
-        async with Client(address.url) as client:
+    if is_live(address, moment):
+        async with connect(address) as client:
             return await client.fit(account, partition, need)
     request = Request(account, partition, need, now() if moment == Moment() else None)
     return await replay_for(address, FIT.query({}, arguments=request), moment)

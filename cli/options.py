@@ -14,10 +14,10 @@ import click
 
 from resledger.schemas.errors import BadInput
 from resledger.schemas.times import micros
+from resledger.streams.address import parse_log
 from resledger.streams.replay import Moment
 from resledger.streams.source import Progress
 
-LOG_FORMAT: Final = "%(asctime)s %(levelname)s %(message)s"
 SOURCES: Final = "a .jsonl or .avro file, -, an embedded log (.db), or kafka://HOST:PORT/NAMESPACE"
 
 
@@ -72,6 +72,7 @@ def from_option(parse: Callable[[str], object], what: str) -> Callable[[Any], An
     )
 
 
+log_option: Final = from_option(parse_log, "An embedded log (.db) or kafka://HOST:PORT/NAMESPACE.")
 format_option: Final = click.option(
     "--format",
     "form",

@@ -108,3 +108,13 @@ def _csv_cell(value: Any) -> object:
         # The quote keeps a spreadsheet from running the cell as a formula.
         return "'" * plain.lstrip(" ").startswith(_FORMULA_STARTS) + printable(plain)
     return "" if plain in (None, {}) else printable(_JSON.encode(plain).decode())
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def time_log_lines() -> None:
+    """For a command that keeps running."""
+    formatter = PrintableFormatter("%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger().handlers[0].setFormatter(formatter)

@@ -9,6 +9,7 @@ from typing import Final, get_args
 import click
 
 from resledger.cli import options
+from resledger.cli.output import counted
 from resledger.schemas.errors import BadInput
 from resledger.schemas.events import Event
 from resledger.schemas.rows import Cause
@@ -96,7 +97,7 @@ async def write(events: Iterable[Event], target: SourceAddress, partitions: int 
 
 
 def _report(published: Published, target: SourceAddress, sink: Sink) -> None:
-    summary = f"Published {published.events:,} event{'s' * (published.events != 1)} to {target}"
+    summary = f"Published {counted(published.events, 'event')} to {target}"
     if published.left_out:
         summary += f" and left out {published.left_out:,} invalid"
     if sink.position:

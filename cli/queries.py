@@ -9,7 +9,7 @@ import msgspec
 
 from resledger.cli import options
 from resledger.cli.output import print_rows, printable
-from resledger.cli.sources import fetch_rows, query_source
+from resledger.cli.sources import connect, fetch_rows, is_live, query_source
 from resledger.projections import ACCOUNTS, FINDINGS, PARTITIONS
 from resledger.projections.query import Table
 from resledger.projections.tables import COUNTS, DRIFT, HISTORY, JOBS, POOLS, REPORTS, ROUNDS
@@ -18,9 +18,7 @@ from resledger.streams.replay import Moment
 
 
 async def _watch(service: Service, table: Table[Any], where: dict[str, Any], form: str) -> None:
-    from resledger.api.client import Client
-
-    async with Client(service.url) as client:
+    async with connect(service) as client:
         async for update in client.follow(table, **where):
             if form == "json":
                 sys.stdout.buffer.write(msgspec.json.encode(update) + b"\n")
@@ -42,7 +40,7 @@ def table_command(table: Table[Any], summary: str, *filters: str) -> click.Comma
         where = {column: value for column, value in asked.items() if value is not None}
         if not watch:
             print_rows(asyncio.run(fetch_rows(address, table, where, moment)), table.columns, form)
-        elif isinstance(address, Service) and moment == Moment() and form != "csv":
+        elif is_live(address, moment) and form != "csv":
             asyncio.run(_watch(address, table, where, form))
         else:
             raise click.UsageError("--watch needs a worker's http:// address, and no --at or CSV")

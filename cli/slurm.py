@@ -1,7 +1,6 @@
 """The commands that bring in Slurm's state: `bridge slurm`, `import slurm` and `import sacct`."""
 
 import asyncio
-import logging
 from datetime import tzinfo
 from pathlib import Path
 from typing import Any, Final
@@ -9,7 +8,7 @@ from typing import Any, Final
 import click
 
 from resledger.cli import options
-from resledger.cli.output import PrintableFormatter, print_table
+from resledger.cli.output import print_table, time_log_lines
 from resledger.cli.publish import to_option, write
 from resledger.cli.sources import feed
 from resledger.schemas.errors import BadInput
@@ -67,7 +66,7 @@ def bridge_slurm(target: LogAddress, partitions: int | None, **pace: Any) -> Non
       resledger bridge slurm --to ledger.db --polls 3 --poll-every 10
       resledger bridge slurm --to kafka://127.0.0.1:9092/prod
     """
-    logging.getLogger().handlers[0].setFormatter(PrintableFormatter(options.LOG_FORMAT))
+    time_log_lines()
 
     async def run() -> None:
         async with open_log(target, write=True, partitions=partitions) as log:

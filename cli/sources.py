@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import aclosing, asynccontextmanager
-from typing import Any, Final
+from typing import TYPE_CHECKING, Any, Final, TypeGuard
 
 import click
 
@@ -14,18 +14,30 @@ from resledger.streams.answer import answer
 from resledger.streams.replay import Moment, find_cut, read_until
 from resledger.streams.source import Source, open_source
 
+if TYPE_CHECKING:
+    from resledger.api.client import Client
+
 query_source: Final = options.from_option(
     parse_address, f"A running worker's http:// address, {options.SOURCES}."
 )
+
+
+def is_live(address: Address, moment: Moment) -> TypeGuard[Service]:
+    """Whether a service's tables have the answer. They know only the present."""
+    return isinstance(address, Service) and moment == Moment()
+
+
+def connect(service: Service) -> "Client":
+    from resledger.api.client import Client  # Late, so that reading a file does not load aiohttp.
+
+    return Client(service.url)
 
 
 @asynccontextmanager
 async def replaying(address: Address) -> AsyncIterator[Source]:
     """The events behind an address. A service has none to give, but says where they are."""
     if isinstance(address, Service):
-        from resledger.api.client import Client
-
-        async with Client(address.url) as client:
+        async with connect(address) as client:
             address = await client.log_address()
     with options.progress_bar("Replaying") as progress:
         async with open_source(address, progress) as source:
@@ -52,10 +64,8 @@ def warn_of_rejected(count: int) -> None:
 async def fetch_rows(
     address: Address, table: Table[R], where: Mapping[str, Any], moment: Moment
 ) -> list[R]:
-    if isinstance(address, Service) and moment == Moment():
-        from resledger.api.client import Client
-
-        async with Client(address.url) as client:
+    if is_live(address, moment):
+        async with connect(address) as client:
             return await client.rows(table, **where)
     return await replay_for(address, table.query(where), moment)
 

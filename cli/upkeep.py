@@ -2,7 +2,6 @@
 
 import asyncio
 from contextlib import aclosing
-from typing import Final
 
 import click
 import msgspec
@@ -13,13 +12,9 @@ from resledger.cli.output import print_rows, printable
 from resledger.schemas import avro
 from resledger.schemas.errors import BadInput
 from resledger.schemas.rows import Rejected
-from resledger.streams.address import LogAddress, Service, parse_address, parse_log
+from resledger.streams.address import LogAddress, Service, parse_address
 from resledger.streams.log import open_log
 from resledger.streams.source import LogSource
-
-log_option: Final = options.from_option(
-    parse_log, "An embedded log (.db) or kafka://HOST:PORT/NAMESPACE."
-)
 
 
 def _parse_service(text: str) -> Service:
@@ -29,7 +24,7 @@ def _parse_service(text: str) -> Service:
 
 
 @click.command()
-@log_option
+@options.log_option
 @click.option(
     "--service",
     type=options.Parsed("url", _parse_service),
@@ -76,9 +71,9 @@ async def _verify(address: LogAddress, service: Service) -> int:
 
 
 @click.command()
-@log_option
+@options.log_option
 def reset(address: LogAddress) -> None:
-    """Discard everything derived from a log: checkpoints, and the pools and drift topics.
+    """Discard everything derived from a log: checkpoints, milestones, pools and drift.
 
     Stop the workers first. Started again, they derive it all from offset 0. Events and rejected
     records are not touched.
@@ -95,11 +90,11 @@ async def _reset(address: LogAddress) -> None:
     async with open_log(address):  # Refuses a log that does not exist, rather than creating it.
         pass
     async with open_log(address, write=True) as log:
-        await log.discard(["checkpoints", "pools", "drift"])
+        await log.discard(["checkpoints", "milestones", "pools", "drift"])
 
 
 @click.command()
-@log_option
+@options.log_option
 @options.format_option
 def rejected(address: LogAddress, form: str) -> None:
     """List the records, and the lines of standard input, that were not valid events.

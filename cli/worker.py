@@ -8,8 +8,9 @@ from typing import Any
 import click
 
 from resledger.cli import options
-from resledger.cli.output import PrintableFormatter
-from resledger.streams.address import Kafka, LogAddress, parse_log
+from resledger.cli.output import time_log_lines
+from resledger.streams.address import Kafka, LogAddress
+from resledger.streams.batches import is_compiled
 from resledger.streams.log import open_log
 from resledger.streams.secrets import api_token
 
@@ -17,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 
 @click.command(context_settings={"show_default": True, "auto_envvar_prefix": "RESLEDGER"})
-@options.from_option(parse_log, "An embedded log (.db) or kafka://HOST:PORT/NAMESPACE.")
+@options.log_option
 @click.option("--host", default="127.0.0.1", help="The address that the API listens on.")
 @click.option("--port", type=click.IntRange(0, 65535), default=6066, help="0 picks a free one.")
 @click.option("--advertise", metavar="URL", help="How other workers reach this one's API.")
@@ -60,10 +61,9 @@ def worker(address: LogAddress, partitions: int | None, verbose: bool, **setting
       resledger worker --from ledger.db
       resledger worker --from kafka://127.0.0.1:9092/prod --port 6067
     """
-    root = logging.getLogger()
-    root.handlers[0].setFormatter(PrintableFormatter(options.LOG_FORMAT))
+    time_log_lines()
     if verbose:
-        root.setLevel(logging.INFO)
+        logging.getLogger().setLevel(logging.INFO)
     else:
         logging.getLogger("faust").setLevel(logging.WARNING)
     asyncio.run(_run(address, partitions, settings))
@@ -79,6 +79,8 @@ async def _run(address: LogAddress, partitions: int | None, asked: dict[str, Any
     run = run_alone
     if isinstance(address, Kafka):
         from resledger.streams.faust_app import run_in_group as run
+    if not is_compiled():
+        logger.warning("This is plain Python. Installed with a C compiler, it folds twice as fast.")
     async with open_log(address, write=True, partitions=partitions) as log:
         logger.info("Folding %s. The page and the API are at %s", address, settings.url)
         await run(log, settings, partial(add_routes, access=access), options.stop_on_signal())

@@ -8,7 +8,8 @@ from datetime import datetime
 
 from msgspec import Struct
 
-from resledger.projections.drift import Drift, Gauge, Run
+from resledger.projections.drift import Drift
+from resledger.projections.evidence import Gauge, Run
 from resledger.schemas.events import PoolReported
 from resledger.schemas.rows import Episode, ReportRow
 from resledger.schemas.times import END_OF_TIME, micros
@@ -50,36 +51,30 @@ class Tally:
     unconfirmed: int = 0
     short_of_clues: set[str] = field(default_factory=set)  # Workers worth a closer second look.
 
-
-class AuditedDrift(Drift):
-    """Keeps every episode in a tally, which the partitions share."""
-
-    def __init__(self, partition: int, tally: Tally, kept_clues: int | None = None) -> None:
-        super().__init__(partition)
-        self._tally = tally
+    def follow(self, drift: Drift, kept_clues: int | None = None) -> None:
+        drift.auditor = self
         if kept_clues:
-            self.kept_clues = self.kept_clues_until_reported = kept_clues
+            drift.kept_clues = drift.kept_clues_until_reported = kept_clues
+
+    def close(self, drift: Drift) -> None:
+        """Count what is still open at the end of the log."""
+        for worker in list(drift.watches):
+            drift.forget(worker)
 
     def on_compared(self, report: PoolReported) -> None:
-        covers, at = self._tally.scope.covers, report.at
-        self._tally.compared += any(covers(report.worker, name, at, at) for name in report.in_use)
+        covers, at = self.scope.covers, report.at
+        self.compared += any(covers(report.worker, name, at, at) for name in report.in_use)
 
     def on_ended(self, worker: str, gauge: Gauge, run: Run, episode: Episode | None) -> None:
-        tally = self._tally
         last = _end(episode.resolved_at) if episode else run.last_seen
-        if not tally.scope.covers(worker, gauge.resource, run.first_seen, last):
+        if not self.scope.covers(worker, gauge.resource, run.first_seen, last):
             return
         if episode is None:
-            tally.unconfirmed += 1
+            self.unconfirmed += 1
             return
-        tally.episodes.append(episode)
+        self.episodes.append(episode)
         if run.clues_lost:
-            tally.short_of_clues.add(worker)
-
-    def close(self) -> None:
-        """Count what is still open at the end of the log."""
-        for worker in list(self.watches):
-            self.forget(worker)
+            self.short_of_clues.add(worker)
 
 
 def tally_tables(scope: Scope, episodes: Iterable[Episode], reports: Iterable[ReportRow]) -> Tally:

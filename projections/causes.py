@@ -14,10 +14,8 @@ from itertools import accumulate, combinations, groupby
 from operator import add, sub
 from typing import Final, NamedTuple
 
-from msgspec import Struct
-
-from resledger.projections.clues import Clue, Trail
-from resledger.projections.facts import minus
+from resledger.projections.evidence import Clue, Reading, Suspect, Trail
+from resledger.projections.sums import minus
 from resledger.schemas.events import Basis
 from resledger.schemas.rows import Cause
 
@@ -31,25 +29,6 @@ _OPPOSITES: Final[Mapping[Cause, Cause]] = {
 _GUARDS: Final = ("tick-while-frozen", "sentinel-charged")
 # These say what the difference is, not how it moved, so doing one again changes nothing.
 _IDEMPOTENT: Final = ("reset-while-frozen", "usage-reset-by-resync", "awaiting-rebuild")
-
-
-class Reading(Struct, frozen=True, gc=False):
-    """A report, as one of its resources sees it."""
-
-    offset: int
-    differences: dict[str, int]  # For every resource that the report names.
-    beyond_lag: bool = False
-    saturated: bool = False
-
-
-class Suspect(Struct, frozen=True, gc=False):
-    """An explanation: a cause, and the first event that it says was mishandled."""
-
-    cause: Cause
-    job: str | None
-    type: str
-    at: int
-    offset: int
 
 
 class Case(NamedTuple):

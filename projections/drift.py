@@ -4,21 +4,19 @@ The live workers and the audit both fold through this, so they cannot disagree a
 """
 
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Final
+from collections.abc import Mapping, Sequence
+from typing import Final, Protocol, final
 
-from msgspec import Struct
-
-from resledger.projections import rules
-from resledger.projections.causes import Case, Reading, Suspect, explain
-from resledger.projections.clues import Trail
+from resledger.projections import clues, rules
+from resledger.projections.causes import Case, explain
+from resledger.projections.evidence import Gauge, Point, Reading, Run, Suspect, Trail
 from resledger.projections.pool import Pool
 from resledger.schemas.events import (
     MAX_LONG,
     MAX_RESOURCES,
-    Basis,
     PoolReported,
     Round,
+    Rusage,
     WorkerEvent,
     WorkerStatus,
     saturate,
@@ -30,118 +28,57 @@ KEPT_EPISODES: Final = 1000  # Of those that have ended, per partition.
 KEPT_CLUES: Final = 4096  # Per worker.
 KEPT_CLUES_UNTIL_REPORTED: Final = 64  # Most workers that have had no report never will.
 _GAUGES_PER_WORKER: Final = 2 * MAX_RESOURCES  # Every event updates each of them.
-_RECENT_POINTS: Final = 24
-_POINTS_OF_AN_INCIDENT: Final = 96
 _KEPT_READINGS: Final = 16
 _LISTED_EXPLANATIONS: Final = 10
 
 
-class Run(Struct, gc=False):
-    first_seen: int
-    last_seen: int
-    peak: int
-    earlier: int
-    before: Reading
-    readings: list[Reading] = []  # Emptied once more reports could not change `suspects`.
-    reports: int = 0
-    beyond_lag: bool = False
-    past_rebuild: bool = False
-    settled: bool = False
-    clues_lost: bool = False
-    suspects: list[Suspect] = []
+@final
+class Watch:
+    __slots__ = ("gauges", "trail")
 
-    @property
-    def is_episode(self) -> bool:
-        return self.reports > 1 and self.beyond_lag
+    def __init__(self, trail: Trail, gauges: list[Gauge]) -> None:
+        self.trail = trail
+        self.gauges = gauges
 
 
-class Point(Struct, frozen=True, gc=False):
-    at: int
-    ledger: int
-    reported: int | None
-    frozen: bool
+class Auditor(Protocol):
+    """Hears of every report and run, where the drift table keeps only recent episodes."""
+
+    def on_compared(self, report: PoolReported) -> None: ...
+
+    def on_ended(self, worker: str, gauge: Gauge, run: Run, episode: Episode | None) -> None: ...
 
 
-class Gauge(Struct, gc=False):
-    """The reports of one worker, resource and basis."""
-
-    resource: str
-    basis: Basis
-    last: Reading
-    earlier: int = -1  # The offset of the report before `last`.
-    low: int = 0  # The range that the ledger's figure has covered since `last`.
-    high: int = 0
-    reported: int = 0
-    reported_at: int = 0
-    reports: int = 0
-    unconfirmed: int = 0
-    run: Run | None = None
-    recent: list[Point] = []
-    incident: list[Point] = []  # The lead-up to its latest episode, and that episode's beginning.
-
-    def plot(self, point: Point) -> None:
-        self.recent.append(point)
-        if self.run and self.run.is_episode:
-            if not self.incident or self.incident[-1].at < self.run.first_seen:
-                self.incident = list(self.recent)
-            elif len(self.incident) < _POINTS_OF_AN_INCIDENT:
-                self.incident.append(point)
-        del self.recent[:-_RECENT_POINTS]
-
-    @property
-    def may_lag(self) -> bool:
-        """A fault that a round heals at once is unconfirmed too, but lag is so far more often."""
-        return self.unconfirmed > 1 + self.reports // 20
-
-
-class Watch(Struct, gc=False):
-    trail: Trail
-    gauges: list[Gauge] = []
-
-
+@final
 class Drift:
-    """One partition's drift. The audit overrides the limits, `on_compared` and `on_ended`."""
-
-    kept_clues = KEPT_CLUES
-    kept_clues_until_reported = KEPT_CLUES_UNTIL_REPORTED
+    """One partition's drift."""
 
     def __init__(self, partition: int) -> None:
         self.partition = partition
         self.watches: dict[str, Watch] = {}
         self.ended: deque[Episode] = deque(maxlen=KEPT_EPISODES)
         self.unpublished: list[Episode] | None = None  # A reader may set a list, and empty it.
-
-    def on_compared(self, report: PoolReported) -> None: ...
-
-    def on_ended(self, worker: str, gauge: Gauge, run: Run, episode: Episode | None) -> None:
-        if episode:
-            self.ended.append(episode)
-            if self.unpublished is not None:
-                self.unpublished.append(episode)
+        self.auditor: Auditor | None = None
+        self.kept_clues = KEPT_CLUES
+        self.kept_clues_until_reported = KEPT_CLUES_UNTIL_REPORTED
 
     def apply(self, offset: int, event: WorkerEvent, pool: Pool) -> rules.Refusal:
         """Apply an event to the live pool, and follow what that means for drift."""
         watch = self.watches.get(event.worker)
         if watch is None:
-            watch = self.watches[event.worker] = Watch(Trail())
+            watch = self.watches[event.worker] = Watch(Trail(), [])
         trail, gauges = watch.trail, watch.gauges
         if type(event) is PoolReported:
             refusal = rules.apply(pool.worker, offset, event, pool)
             if not refusal:
                 self._compare(offset, event, pool, watch)
         elif gauges or trail.lost_until < 0:
-            refusal = trail.apply(offset, event, pool)
+            refusal = clues.apply(trail, offset, event, pool)
         else:
             trail.lost_until = offset
             return rules.apply(pool.worker, offset, event, pool)
-        for gauge in gauges:
-            figure = pool.figures(gauge.basis).get(gauge.resource, 0)
-            if type(event) is WorkerStatus and gauge.recent[-1].frozen != pool.worker.frozen:
-                gauge.plot(Point(event.at, saturate(figure), None, pool.worker.frozen))
-            if figure < gauge.low:
-                gauge.low = figure
-            elif figure > gauge.high:
-                gauge.high = figure
+        if gauges and (pool.moved or type(event) is not Rusage):
+            _gauge_pool(gauges, event, pool)
         if len(trail.clues) > self.kept_clues_until_reported:
             self._make_room(offset, watch)
         return refusal
@@ -154,21 +91,22 @@ class Drift:
                 and (pool.worker.frozen or trail.thaw)
                 and (watch.gauges or trail.lost_until < 0)
             ):
-                trail.round(offset, marker, pool)
+                clues.note_round(trail, offset, marker, pool)
                 self._make_room(offset, watch)
 
     def forget(self, worker: str) -> None:
         """The worker is gone, and whatever was open on it stays unresolved."""
         for gauge, run in self.open_runs(worker):
-            self.on_ended(worker, gauge, run, self.episode(worker, gauge, run))
+            self._end(worker, gauge, run, self.episode(worker, gauge, run))
         self.watches.pop(worker, None)
 
-    def open_runs(self, worker: str) -> Iterator[tuple[Gauge, Run]]:
+    def open_runs(self, worker: str) -> list[tuple[Gauge, Run]]:
         watch = self.watches.get(worker)
-        return ((gauge, gauge.run) for gauge in (watch.gauges if watch else ()) if gauge.run)
+        return [(gauge, gauge.run) for gauge in watch.gauges if gauge.run] if watch else []
 
-    def open_episodes(self, worker: str) -> Iterator[Episode]:
-        return filter(None, (self.episode(worker, *open_) for open_ in self.open_runs(worker)))
+    def open_episodes(self, worker: str) -> list[Episode]:
+        episodes = [self.episode(worker, gauge, run) for gauge, run in self.open_runs(worker)]
+        return [episode for episode in episodes if episode]
 
     def episode(
         self,
@@ -206,6 +144,14 @@ class Drift:
             tuple(self._shared([suspect]) for suspect in suspects[:_LISTED_EXPLANATIONS]),
         )
 
+    def _end(self, worker: str, gauge: Gauge, run: Run, episode: Episode | None) -> None:
+        if self.auditor:
+            self.auditor.on_ended(worker, gauge, run, episode)
+        if episode:
+            self.ended.append(episode)
+            if self.unpublished is not None:
+                self.unpublished.append(episode)
+
     def _shared(self, suspects: Sequence[Suspect]) -> Explanation:
         if not suspects:
             return _UNEXPLAINED
@@ -232,13 +178,15 @@ class Drift:
             trail.forget(trail.lost_until)
 
     def _compare(self, offset: int, report: PoolReported, pool: Pool, watch: Watch) -> None:
-        self.on_compared(report)
-        figures = pool.figures(report.basis)
-        differences = {name: told - figures.get(name, 0) for name, told in report.in_use.items()}
+        if self.auditor:
+            self.auditor.on_compared(report)
+        differences = {
+            name: told - pool.figure(report.basis, name) for name, told in report.in_use.items()
+        }
         gauges = {gauge.resource: gauge for gauge in watch.gauges if gauge.basis == report.basis}
         if report.basis == "charged":
             previous = max((gauge.last.offset for gauge in gauges.values()), default=-1)
-            watch.trail.report(offset, previous, pool, not any(differences.values()))
+            clues.note_report(watch.trail, offset, previous, pool, not any(differences.values()))
         for resource, reported in report.in_use.items():
             gauge = gauges.get(resource)
             beyond_lag = gauge is not None and not gauge.low <= reported <= gauge.high
@@ -251,7 +199,7 @@ class Drift:
             if gauge.run or differences[resource]:
                 self._follow_run(report, watch, gauge, reading)
             gauge.earlier, gauge.last = gauge.last.offset, reading
-            gauge.low = gauge.high = figures.get(resource, 0)
+            gauge.low = gauge.high = reported - differences[resource]
             gauge.reported, gauge.reported_at = reported, report.at
             gauge.reports += 1
             gauge.plot(Point(report.at, saturate(gauge.low), reported, pool.worker.frozen))
@@ -266,7 +214,7 @@ class Drift:
             calm = difference == 0 or trail.thaw is not None
             episode = self.episode(report.worker, gauge, run, report.at, calm)
             gauge.unconfirmed += episode is None
-            self.on_ended(report.worker, gauge, run, episode)
+            self._end(report.worker, gauge, run, episode)
             run = gauge.run = None
         if not difference:
             return
@@ -302,6 +250,17 @@ class Drift:
 
 
 _UNEXPLAINED: Final = Explanation("unexplained", None, None)
+
+
+def _gauge_pool(gauges: list[Gauge], event: WorkerEvent, pool: Pool) -> None:
+    for gauge in gauges:
+        figure = pool.figure(gauge.basis, gauge.resource)
+        if type(event) is WorkerStatus and gauge.recent[-1].frozen != pool.worker.frozen:
+            gauge.plot(Point(event.at, saturate(figure), None, pool.worker.frozen))
+        if figure < gauge.low:
+            gauge.low = figure
+        elif figure > gauge.high:
+            gauge.high = figure
 
 
 def _needed_after(gauge: Gauge) -> int:

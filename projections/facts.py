@@ -1,69 +1,155 @@
-"""What the log says about a worker and its jobs. No total is kept here: see `pool`."""
+"""What the log says about a worker and its jobs. No total is kept here: see `pool`.
 
-from collections.abc import Iterable, Mapping
-from typing import Final, TypeVar
+There are millions of jobs, so they are plain classes, which compile to C structs.
+"""
 
-from msgspec import Struct
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from sys import intern
+from typing import Final, final
 
+from mypy_extensions import mypyc_attr
+
+from resledger.projections.places import Loss, Place
 from resledger.schemas.events import Status
 
-T = TypeVar("T")
-
 NEVER: Final = -1  # Before every event.
+ABSENT: Final = -1  # Less than every amount.
 
 
-class Place(Struct, frozen=True, order=True, gc=False):
-    """An event's offset and time, kept so that a finding can say where something began."""
+@final
+@mypyc_attr(acyclic=True)
+class Hold:
+    """One job's part in one resource."""
 
-    offset: int
-    at: int
+    __slots__ = ("reserved", "resource", "sample")
+
+    def __init__(self, resource: str, reserved: int = ABSENT, sample: int = ABSENT) -> None:
+        self.resource = intern(resource)  # Or a million jobs would each keep their own "cpu".
+        self.reserved = reserved
+        self.sample = sample
+
+    def reservation(self) -> int:
+        return self.reserved if self.reserved > 0 else 0
+
+    def charge(self) -> int:
+        """Rule 2: the larger of the reservation and the last sample, either being 0 if absent."""
+        larger = self.sample if self.sample > self.reserved else self.reserved
+        return larger if larger > 0 else 0
 
 
-class Loss(Struct, frozen=True, gc=False):
-    place: Place
-    seen_at: int  # The job's last change.
+@final
+@mypyc_attr(acyclic=True)
+class Job:
+    __slots__ = (
+        "account",
+        "changed_at",
+        "devices",
+        "holds",
+        "partition",
+        "placed_at",
+        "placed_offset",
+        "started_at",
+        "user",
+    )
 
+    def __init__(self, started_at: int, changed_at: int) -> None:
+        self.started_at = started_at
+        self.changed_at = changed_at
+        self.holds: list[Hold] = []  # So few that a search beats a dict, in half the memory.
+        self.account: str | None = None
+        self.user: str | None = None
+        self.partition: str | None = None
+        self.devices: dict[str, tuple[str, ...]] | None = None
+        self.placed_offset = self.placed_at = NEVER
 
-class Job(Struct, gc=False):
-    reserved: dict[str, int]
-    samples: dict[str, int]
-    started_at: int
-    changed_at: int
-    placed: Place  # Where it got its account, partition and devices.
-    account: str | None = None
-    user: str | None = None
-    partition: str | None = None
-    devices: dict[str, tuple[str, ...]] | None = None
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Job) or len(self.holds) != len(other.holds):
+            return False
+        for mine, theirs in zip(self.holds, other.holds):
+            if mine.resource != theirs.resource:
+                return False
+            if mine.reserved != theirs.reserved or mine.sample != theirs.sample:
+                return False
+        return (
+            self.started_at == other.started_at
+            and self.changed_at == other.changed_at
+            and self.account == other.account
+            and self.user == other.user
+            and self.partition == other.partition
+            and (self.devices is other.devices or self.devices == other.devices)
+            and self.placed_offset == other.placed_offset
+            and self.placed_at == other.placed_at
+        )
+
+    def hold(self, resource: str) -> Hold:
+        """The job's hold on that resource, which is made if there is none."""
+        for hold in self.holds:
+            if hold.resource == resource:
+                return hold
+        self.holds.append(hold := Hold(resource))
+        return hold
+
+    def reserve(self, amounts: dict[str, int]) -> None:
+        """Replace the reservation, and keep the samples."""
+        if self.holds:
+            self.holds = [hold for hold in self.holds if hold.sample != ABSENT]
+            for hold in self.holds:
+                hold.reserved = ABSENT
+        for resource, amount in amounts.items():
+            self.hold(resource).reserved = amount
+
+    def label(self, account: str | None, user: str | None, partition: str | None) -> None:
+        """Take whichever labels are given."""
+        if account is not None:
+            self.account = intern(account)
+        if user is not None:
+            self.user = intern(user)
+        if partition is not None:
+            self.partition = intern(partition)
+
+    def place(self, offset: int, at: int) -> None:
+        self.placed_offset, self.placed_at = offset, at
+
+    @property
+    def placed(self) -> Place:
+        """Where it got its account, partition and devices."""
+        return Place(self.placed_offset, self.placed_at)
+
+    @property
+    def reserved(self) -> dict[str, int]:
+        return {hold.resource: hold.reserved for hold in self.holds if hold.reserved != ABSENT}
+
+    @property
+    def samples(self) -> dict[str, int]:
+        return {hold.resource: hold.sample for hold in self.holds if hold.sample != ABSENT}
 
     def charge(self) -> dict[str, int]:
-        """Rule 2: per resource, the larger of the reservation and the last sample.
-
-        Often this is `reserved` itself, which is only ever replaced and so is safe to keep.
-        """
-        charge = self.reserved
-        for resource, sample in self.samples.items():
-            if sample > charge.get(resource, 0):
-                charge = dict(charge) if charge is self.reserved else charge
-                charge[resource] = sample
-        return charge
+        return {
+            hold.resource: hold.charge()
+            for hold in self.holds
+            if hold.reserved != ABSENT or hold.sample > 0
+        }
 
 
-class Worker(Struct, gc=False):
+@final
+@dataclass
+class Worker:
     status: Status = "OK"
-    capacity: dict[str, int] = {}
-    devices: dict[str, tuple[str, ...]] = {}
-    jobs: dict[str, Job] = {}
-    ends: dict[str, int] = {}
+    capacity: dict[str, int] = field(default_factory=dict)
+    devices: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    jobs: dict[str, Job] = field(default_factory=dict)
+    ends: dict[str, int] = field(default_factory=dict)
     latest_at: int = NEVER
     declared_at: int = NEVER
     status_at: int = NEVER
     resynced_at: int = NEVER
-    reported_at: dict[str, int] = {}
+    reported_at: dict[str, int] = field(default_factory=dict)
     frozen_since: Place | None = None
     declared: Place | None = None  # Where it got its devices.
     # Since the last complete resync, and not since accounted for.
-    lost: dict[str, Loss] = {}
-    adopted: dict[str, Place] = {}
+    lost: dict[str, Loss] = field(default_factory=dict)
+    adopted: dict[str, Place] = field(default_factory=dict)
 
     @property
     def frozen(self) -> bool:
@@ -76,26 +162,3 @@ class Worker(Struct, gc=False):
     @property
     def offered(self) -> Mapping[str, int]:
         return {} if self.status == "REMOVED" else self.capacity
-
-    def sum_charges(self) -> dict[str, int]:
-        return total(job.charge() for job in self.jobs.values())
-
-    def sum_reservations(self) -> dict[str, int]:
-        return total(job.reserved for job in self.jobs.values())
-
-
-def total(parts: Iterable[Mapping[str, int]]) -> dict[str, int]:
-    """The sum by resource, with zeros left out."""
-    sums: dict[str, int] = {}
-    for part in parts:
-        for resource, amount in part.items():
-            sums[resource] = sums.get(resource, 0) + amount
-    return {resource: amount for resource, amount in sums.items() if amount}
-
-
-def by_name(by_resource: Mapping[str, T]) -> dict[str, T]:
-    return dict(sorted(by_resource.items()))
-
-
-def minus(amounts: Mapping[str, int], others: Mapping[str, int]) -> dict[str, int]:
-    return total((amounts, {resource: -amount for resource, amount in others.items()}))

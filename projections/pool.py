@@ -1,71 +1,91 @@
 """A worker's running totals in the live fold, and the one guard on them."""
 
 from collections import Counter
-from collections.abc import Mapping
-from typing import Any
+from typing import final
 
-from resledger.projections.facts import Job, Worker, minus
+from resledger.projections.facts import Job, Worker
 from resledger.projections.rules import Books
+from resledger.projections.sums import Sums, add, minus, sum_jobs
 from resledger.schemas.events import Basis
 
 
+@final
 class Pool(Books):
-    """`in_use` is read-only from outside, and inside only `shift` writes to it."""
+    """What it gives out are copies, and inside only `shift` writes to the totals."""
 
-    __slots__ = ("_distinct", "_holders", "_in_use", "moved", "reserved", "worker")
+    __slots__ = ("_distinct", "_holders", "_sums", "moved", "worker")
 
-    def __init__(self, worker: Worker, in_use: Mapping[str, int], counts: Counter[str]) -> None:
+    def __init__(self, worker: Worker, in_use: dict[str, int], counts: Counter[str]) -> None:
         super().__init__(counts)
         self.worker = worker
-        self.reserved = worker.sum_reservations()
-        self._in_use = dict(in_use)
-        self.moved = False  # Set by any change to a total. Whoever watches them clears it.
+        self._sums = Sums()
+        for resource, amount in in_use.items():
+            self._sums.add(resource, amount, 0)
+        for resource, amount in sum_jobs(worker).reserved.items():
+            self._sums.add(resource, 0, amount)
+        self.moved = True  # Set by any change to a total. Whoever watches them clears it.
         # Kept only from the first time that the distinct figure is asked for.
         self._distinct: dict[str, int] = {}
         self._holders: dict[tuple[str, str], int] | None = None
 
-    @property
-    def in_use(self) -> Mapping[str, int]:
-        return self._in_use
+    def shift(self, resource: str, charged: int, reserved: int = 0) -> None:
+        frozen = self.worker.frozen_since is not None
+        self._sums.add(resource, 0 if frozen else charged, reserved)  # Rule 3: the freeze.
+        self.moved = True
 
-    def figures(self, basis: Basis) -> Mapping[str, int]:
+    def charge(self, job: Job) -> None:
+        for hold in job.holds:
+            self.shift(hold.resource, hold.charge(), hold.reservation())
+        if self._holders is not None:
+            self._book_distinct(self._holders, job, 1)
+
+    def release(self, job: Job) -> None:
+        for hold in job.holds:
+            self.shift(hold.resource, -hold.charge(), -hold.reservation())
+        if self._holders is not None:
+            self._book_distinct(self._holders, job, -1)
+
+    def thaw(self) -> None:
+        for resource, amount in minus(sum_jobs(self.worker).charged, self.in_use).items():
+            self.shift(resource, amount)
+
+    @property
+    def in_use(self) -> dict[str, int]:
+        return self._sums.charged
+
+    @property
+    def reserved(self) -> dict[str, int]:
+        return self._sums.reserved
+
+    def figure(self, basis: Basis, resource: str) -> int:
         """What a report on that basis is compared with."""
-        if basis == "charged":
-            return self._in_use
-        if basis == "reserved":
-            return self.reserved
+        if basis == "distinct":
+            self._count_devices()
+            return self._distinct.get(resource, 0)
+        both = self._sums.by_resource.get(resource)
+        return 0 if both is None else both.charged if basis == "charged" else both.reserved
+
+    def figures(self, basis: Basis) -> dict[str, int]:
+        return {name: n for name in self._sums.by_resource if (n := self.figure(basis, name))}
+
+    def overloaded(self) -> list[str]:
+        """What is only ever sampled, and never declared or reserved, has no limit."""
+        capacity = self.worker.capacity
+        return [
+            resource
+            for resource, both in self._sums.by_resource.items()
+            if both.charged > capacity.get(resource, 0) and (both.reserved or resource in capacity)
+        ]
+
+    def is_held(self, resource: str, device: str) -> bool:
+        return (resource, device) in self._count_devices()
+
+    def _count_devices(self) -> dict[tuple[str, str], int]:
         if self._holders is None:
             self._holders = {}
             for job in self.worker.jobs.values():
                 self._book_distinct(self._holders, job, 1)
-        return self._distinct
-
-    def is_held(self, resource: str, device: str) -> bool:
-        self.figures("distinct")
-        return (resource, device) in (self._holders or ())
-
-    def shift(self, resource: str, amount: int) -> None:
-        if self.worker.frozen_since is None:  # Rule 3: the freeze.
-            _add(self._in_use, resource, amount)
-        self.moved = True
-
-    def charge(self, job: Job) -> None:
-        self._book(job, 1)
-
-    def release(self, job: Job) -> None:
-        self._book(job, -1)
-
-    def thaw(self) -> None:
-        for resource, amount in minus(self.worker.sum_charges(), self._in_use).items():
-            self.shift(resource, amount)
-
-    def _book(self, job: Job, sign: int) -> None:
-        for resource, amount in job.reserved.items():
-            _add(self.reserved, resource, sign * amount)
-        for resource, amount in (job.charge() if job.samples else job.reserved).items():
-            self.shift(resource, sign * amount)
-        if self._holders is not None:
-            self._book_distinct(self._holders, job, sign)
+        return self._holders
 
     def _book_distinct(self, holders: dict[tuple[str, str], int], job: Job, sign: int) -> None:
         """A device counts once however many jobs hold it. A job that names none counts whole."""
@@ -73,14 +93,7 @@ class Pool(Books):
             devices = (job.devices or {}).get(resource)
             for device in devices or ():
                 held = (resource, device) in holders
-                _add(holders, (resource, device), sign)
-                _add(self._distinct, resource, ((resource, device) in holders) - held)
+                add(holders, (resource, device), sign)
+                add(self._distinct, resource, ((resource, device) in holders) - held)
             if not devices:
-                _add(self._distinct, resource, sign * amount)
-
-
-def _add(totals: dict[Any, int], resource: object, amount: int) -> None:
-    if amount := amount + totals.get(resource, 0):
-        totals[resource] = amount
-    else:
-        totals.pop(resource, None)
+                add(self._distinct, resource, sign * amount)

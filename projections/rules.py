@@ -11,10 +11,10 @@ What a rule keeps from an event it copies, so the two never share anything mutab
 
 from collections import Counter
 from collections.abc import Callable, Mapping
-from sys import intern
 from typing import Any, Final
 
-from resledger.projections.facts import NEVER, Job, Loss, Place, Worker
+from resledger.projections.facts import ABSENT, NEVER, Job, Worker
+from resledger.projections.places import Loss, Place
 from resledger.schemas.events import (
     MAX_AMOUNT,
     JobFinished,
@@ -49,21 +49,22 @@ class Books:
 
     def release(self, job: Job) -> None: ...
 
-    def shift(self, resource: str, amount: int) -> None: ...
+    def shift(self, resource: str, charged: int, reserved: int = 0) -> None: ...
 
     def thaw(self) -> None: ...
 
 
 def apply(worker: Worker, offset: int, event: WorkerEvent, books: Books) -> Refusal:
     """Apply one event. If it is stale, skipped or ignored, count it and return the reason."""
-    if event.at > worker.latest_at:
-        if worker.ends and event.at // HOUR != worker.latest_at // HOUR:
+    at = event.at
+    if at > worker.latest_at:
+        if at // HOUR != worker.latest_at // HOUR:
             # Frees memory only: `_remembered_end` decides what counts as forgotten.
-            worker.ends = {job: end for job, end in worker.ends.items() if event.at - end <= HOUR}
-        worker.latest_at = event.at
+            worker.ends = {job: end for job, end in worker.ends.items() if at - end <= HOUR}
+        worker.latest_at = at
     books.offset = offset
     refusal = _RULES[type(event)](worker, event, books)
-    if refusal:
+    if refusal is not None:
         books.counts[refusal] += 1
     return refusal
 
@@ -102,25 +103,30 @@ def _set_status(worker: Worker, event: WorkerStatus, books: Books) -> Refusal:
 
 def _start(worker: Worker, event: JobStarted, books: Books) -> Refusal:
     """Rule 5."""
-    if event.at <= _remembered_end(worker, event.job):
+    name, at = event.job, event.at
+    if at <= _remembered_end(worker, name):
         return "stale-start"
-    if earlier_run := worker.jobs.get(event.job):
-        if earlier_run.started_at >= event.at:
+    earlier_run = worker.jobs.get(name)
+    if earlier_run is not None:
+        if earlier_run.started_at >= at:
             return "stale-start"
         books.release(earlier_run)
-    _account_for(worker, event.job)
-    _track(worker, event, event.at, event.at, books)
+    _track(worker, name, Job(at, at), event, books)
     return None
 
 
 def _finish(worker: Worker, event: JobFinished, books: Books) -> Refusal:
     """Rule 6."""
-    if job := worker.jobs.get(event.job):
-        if job.started_at > event.at:
+    name, at = event.job, event.at
+    job = worker.jobs.get(name)
+    if job is not None:
+        if job.started_at > at:
             return "stale-finish"
-        books.release(worker.jobs.pop(event.job))
-    _account_for(worker, event.job)
-    worker.ends[event.job] = max(event.at, worker.ends.get(event.job, NEVER))
+        del worker.jobs[name]
+        books.release(job)
+    _account_for(worker, name)
+    if at > worker.ends.get(name, NEVER):
+        worker.ends[name] = at
     return None
 
 
@@ -132,9 +138,9 @@ def _resize(worker: Worker, event: JobResized, books: Books) -> Refusal:
     if event.at < job.changed_at:
         return "stale-resize"
     books.release(job)
-    for resource, amount in job.reserved.items():
-        if amount and not event.reserved.get(resource):
-            job.samples.pop(resource, None)
+    for hold in job.holds:
+        if hold.reserved > 0 and not event.reserved.get(hold.resource):
+            hold.sample = ABSENT
     _reserve(job, event, event.at, books)
     return None
 
@@ -143,11 +149,11 @@ def _tick(worker: Worker, event: Rusage, books: Books) -> Refusal:
     """Rules 3 and 8."""
     if worker.frozen_since is not None:
         return "skipped-tick-frozen"
-    jobs, at = worker.jobs, event.at
+    at = event.at
     for resource, samples in event.usage.items():
-        resource, growth = intern(resource), 0
+        growth = 0
         for name, sample in samples.items():
-            job = jobs.get(name)
+            job = worker.jobs.get(name)
             if not 0 <= sample <= MAX_AMOUNT:
                 books.counts["ignored-sample-not-measured"] += 1
                 books.unmeasured_at = books.offset
@@ -156,12 +162,10 @@ def _tick(worker: Worker, event: Rusage, books: Books) -> Refusal:
             elif at < job.started_at:
                 books.counts["ignored-sample-before-start"] += 1
             else:
-                reserved = job.reserved.get(resource, 0)
-                previous = job.samples.get(resource, 0)
-                job.samples[resource] = sample
-                # Rule 2, without calls to max(): this is the innermost loop.
-                growth += sample if sample > reserved else reserved
-                growth -= previous if previous > reserved else reserved
+                hold = job.hold(resource)
+                growth -= hold.charge()
+                hold.sample = sample
+                growth += hold.charge()
         if growth:
             books.shift(resource, growth)
     return None
@@ -169,36 +173,32 @@ def _tick(worker: Worker, event: Rusage, books: Books) -> Refusal:
 
 def _resync(worker: Worker, event: Resync, books: Books) -> Refusal:
     """Rule 9. A tracked job is updated in place, so a push has no way to drop its samples."""
-    if event.at < worker.resynced_at:
+    at = event.at
+    if at < worker.resynced_at:
         return "stale-resync"
     if event.complete:
         worker.lost, worker.adopted = {}, {}
     for listed in event.jobs:
-        started_at = NEVER if listed.started_at is None else listed.started_at
-        job = worker.jobs.get(listed.job)
+        name, started_at = listed.job, NEVER if listed.started_at is None else listed.started_at
+        job = worker.jobs.get(name)
         if job is None:
-            end = _remembered_end(worker, listed.job)
+            end = _remembered_end(worker, name)
             if end == NEVER or started_at > end:
-                _account_for(worker, listed.job)
-                worker.adopted[listed.job] = _track(
-                    worker, listed, started_at, event.at, books
-                ).placed
-        elif job.changed_at <= event.at:
+                _track(worker, name, Job(started_at, at), listed, books)
+                worker.adopted[name] = Place(books.offset, at)
+        elif job.changed_at <= at:
             job.started_at = max(job.started_at, started_at)
-            job.user = listed.user or job.user
-            labels = listed.account or job.account, listed.partition or job.partition
-            if labels != (job.account, job.partition):
-                (job.account, job.partition), job.placed = labels, Place(books.offset, event.at)
-            if listed.reserved == job.reserved and listed.devices in (None, job.devices):
-                job.changed_at = event.at  # As nearly always. The books need not hear of it.
-            else:
-                books.release(job)
-                _reserve(job, listed, event.at, books)
+            account, partition = job.account, job.partition
+            job.label(listed.account, listed.user, listed.partition)
+            if job.account != account or job.partition != partition:
+                job.place(books.offset, at)
+            books.release(job)
+            _reserve(job, listed, at, books)
     if event.complete:
-        worker.resynced_at = event.at
+        worker.resynced_at = at
         # Each listed job was last changed by this push or after it, so these are the unlisted.
-        lost = [name for name, job in worker.jobs.items() if job.changed_at < event.at]
-        _lose(worker, lost, event.at, books)
+        lost = [name for name, job in worker.jobs.items() if job.changed_at < at]
+        _lose(worker, lost, at, books)
     return None
 
 
@@ -215,23 +215,22 @@ def _remembered_end(worker: Worker, job: str) -> int:
 
 
 def _track(
-    worker: Worker, stated: JobStarted | ListedJob, started_at: int, at: int, books: Books
-) -> Job:
-    account, user, partition = stated.account, stated.user, stated.partition
-    job = Job({}, {}, started_at, at, Place(books.offset, at))
-    job.account, job.user = account and intern(account), user and intern(user)
-    job.partition = partition and intern(partition)
-    worker.jobs[stated.job] = job
-    _reserve(job, stated, at, books)
-    return job
+    worker: Worker, name: str, job: Job, stated: JobStarted | ListedJob, books: Books
+) -> None:
+    _account_for(worker, name)
+    worker.jobs[name] = job
+    job.label(stated.account, stated.user, stated.partition)
+    job.place(books.offset, job.changed_at)
+    _reserve(job, stated, job.changed_at, books)
 
 
 def _reserve(job: Job, stated: JobStarted | JobResized | ListedJob, at: int, books: Books) -> None:
-    # Interned, or a million jobs would each keep their own "cpu" and "mem".
-    job.reserved = dict(zip(map(intern, stated.reserved), stated.reserved.values(), strict=True))
+    job.reserve(stated.reserved)
     job.changed_at = at
-    if stated.devices is not None and stated.devices != job.devices:
-        job.devices, job.placed = dict(stated.devices), Place(books.offset, at)
+    devices = stated.devices
+    if devices is not None and devices != job.devices:
+        job.devices = devices.copy()
+        job.place(books.offset, at)
     books.charge(job)
 
 

@@ -1,16 +1,17 @@
 """Everything derived from one partition of the log: the live fold, checked by the rebuild."""
 
 from collections import Counter, deque
-from collections.abc import Iterable
-from copy import deepcopy
+from dataclasses import fields
 from datetime import datetime
-from typing import Final
+from typing import Final, cast, final
 
-from resledger.projections import rules
+from resledger.projections import rules, snapshot
 from resledger.projections.drift import Drift
-from resledger.projections.facts import NEVER, Place, Worker, minus
+from resledger.projections.facts import NEVER, Worker
+from resledger.projections.places import Place
 from resledger.projections.pool import Pool
 from resledger.projections.rebuild import Derived, Rebuild
+from resledger.projections.sums import minus
 from resledger.schemas.events import Round, Rusage, WorkerEvent
 from resledger.schemas.rows import FindingRow, RoundRow
 from resledger.schemas.times import as_datetime, micros
@@ -20,6 +21,7 @@ KEPT_FINDINGS: Final = 1000
 JOBS_PER_FINDING: Final = 100
 
 
+@final
 class Shard:
     def __init__(self, partition: int = 0) -> None:
         self.partition = partition
@@ -35,19 +37,20 @@ class Shard:
         self.touched: set[str] = set()  # Workers whose pool may have changed. Readers empty it.
 
     def apply(self, offset: int, event: WorkerEvent | Round) -> rules.Refusal:
-        if isinstance(event, Round):
+        if type(event) is Round:
             return self._round(offset, event)
+        event = cast(WorkerEvent, event)
         self.rebuild.apply(offset, event)
-        pool = self.pools.get(event.worker)
+        name = event.worker
+        pool = self.pools.get(name)
         if pool is None:
-            pool = self.pools[event.worker] = Pool(Worker(), {}, self.counts)
-            pool.moved = True
+            pool = self.pools[name] = Pool(Worker(), {}, self.counts)
         refusal = self.drift.apply(offset, event, pool)
         if pool.moved or type(event) is not Rusage:  # Most ticks stay within their reservations.
             pool.moved = False
-            self.touched.add(event.worker)
-            if pool.worker.declared:
-                self._note_overloads(event.worker, pool, offset, event.at)
+            self.touched.add(name)
+            if pool.worker.declared is not None:
+                self._note_overloads(name, pool, offset, event.at)
         return refusal
 
     @property
@@ -55,17 +58,11 @@ class Shard:
         """The latest time of any event folded."""
         rounds = [micros(max(self.rounds)[0])] if self.rounds else []
         return max(
-            [*rounds, *(pool.worker.latest_at for pool in self.pools.values())], default=NEVER
+            [*rounds, *[pool.worker.latest_at for pool in self.pools.values()]], default=NEVER
         )
 
     def _note_overloads(self, name: str, pool: Pool, offset: int, at: int) -> None:
-        capacity, over = pool.worker.capacity, []
-        for resource, used in pool.in_use.items():
-            # What is only ever sampled, and never declared or reserved, has no limit.
-            if used > capacity.get(resource, 0) and (
-                resource in capacity or resource in pool.reserved
-            ):
-                over.append(resource)
+        over = pool.overloaded()
         if over or name in self.overloads:
             began = self.overloads.pop(name, {})
             if over:
@@ -104,12 +101,13 @@ class Shard:
         pool = self.pools.pop(name, None) or Pool(Worker(), {}, self.counts)
         derived = self.rebuild.workers.get(name)
         if derived:
-            self.pools[name] = Pool(deepcopy(derived.worker), derived.in_use, self.counts)
+            copy = snapshot.restore(snapshot.save(derived.worker))
+            self.pools[name] = Pool(copy, derived.in_use, self.counts)
             if derived.worker.declared:
                 self._note_overloads(name, self.pools[name], offset, marker.at)
         self.touched.add(name)
         self.corrections += 1
-        kind, jobs, detail = _describe(pool, derived or Derived(Worker()))
+        kind, jobs, detail = _describe(pool, derived or Derived(Worker(), {}))
         self.findings.append(
             FindingRow(
                 name,
@@ -140,15 +138,15 @@ def _describe(pool: Pool, derived: Derived) -> tuple[str, list[str], str]:
     details = [
         *_errors("in_use", minus(pool.in_use, derived.in_use)),
         *_errors("reserved", minus(pool.reserved, derived.reserved)),
-        *(
-            f"{fact} differed"
-            for fact in Worker.__struct_fields__
-            if getattr(live, fact) != getattr(rebuilt, fact)
-        ),
+        *[
+            f"{fact.name} differed"
+            for fact in fields(Worker)
+            if getattr(live, fact.name) != getattr(rebuilt, fact.name)
+        ],
     ]
     kind = "job-corrected" if jobs else "worker-corrected" if live != rebuilt else "pool-corrected"
     return kind, jobs, ", ".join(details)
 
 
-def _errors(figure: str, differences: dict[str, int]) -> Iterable[str]:
-    return (f"{figure} {name} was off by {by:+}" for name, by in sorted(differences.items()))
+def _errors(figure: str, differences: dict[str, int]) -> list[str]:
+    return [f"{figure} {name} was off by {by:+}" for name, by in sorted(differences.items())]

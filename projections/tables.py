@@ -5,12 +5,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from typing import Any, Final
 
-from resledger.projections.drift import Gauge
-from resledger.projections.facts import NEVER, by_name
+from resledger.projections.evidence import Gauge
+from resledger.projections.facts import NEVER
 from resledger.projections.findings import FINDINGS
 from resledger.projections.pool import Pool
 from resledger.projections.query import Query, Table, names_from
 from resledger.projections.shard import Shard
+from resledger.projections.sums import by_name
 from resledger.projections.topology import Topology
 from resledger.projections.totals import ACCOUNTS, PARTITIONS
 from resledger.schemas.rows import (

@@ -29,6 +29,7 @@ class Definitions:
 
     def __init__(self, events: Sequence[TopologyEvent]) -> None:
         self.partitions = {e.partition: e for e in events if isinstance(e, PartitionDefined)}
+        self.restricted = {name: one for name, one in self.partitions.items() if one.accounts}
         self._reservations = [e for e in events if isinstance(e, ReservationDefined)]
 
     @cached_property

@@ -1,15 +1,15 @@
 """The partitions and accounts tables: sums over workers that any stream worker may hold."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any, Final
 
 from msgspec import Struct
 
-from resledger.projections.facts import by_name, minus, total
 from resledger.projections.pool import Pool
 from resledger.projections.query import Query, Table
 from resledger.projections.shard import Shard
+from resledger.projections.sums import by_name, minus, sum_by_account, total
 from resledger.projections.topology import Topology, admits
 from resledger.schemas.rows import AccountRow, PartitionRow
 
@@ -85,22 +85,8 @@ def _add_partitions(groups: list[Group], shards: int, topology: Topology) -> Ite
 
 def _accounts(shard: Shard, query: Query[AccountRow], topology: Topology) -> Iterator[Group | Held]:
     yield from _groups(shard, query, topology)
-    jobs: dict[str | None, list[tuple[Mapping[str, int], Mapping[str, int], bool]]] = defaultdict(
-        list
-    )
-    for pool in shard.pools.values():
-        frozen = pool.worker.frozen
-        for job in pool.worker.jobs.values():
-            if query.where.get("account", job.account) == job.account:
-                jobs[job.account].append((job.reserved, job.charge(), frozen))
-    for account, found in jobs.items():
-        yield Held(
-            account,
-            len(found),
-            total(reserved for reserved, _, _ in found),
-            total(charge for _, charge, _ in found),
-            total(charge for _, charge, frozen in found if frozen),
-        )
+    for account, held in sum_by_account([pool.worker for pool in shard.pools.values()]).items():
+        yield Held(account, held.jobs, held.every.reserved, held.every.charged, held.frozen.charged)
 
 
 def _add_accounts(

@@ -6,11 +6,13 @@ the newest writes, and all of them read.
 """
 
 import json
+import os
 from collections.abc import Mapping
 from functools import cache
 from importlib.resources import files
 from io import BytesIO
-from typing import Any, Final, NamedTuple
+from types import GenericAlias
+from typing import Any, Final, NamedTuple, cast
 
 import fastavro
 import msgspec
@@ -24,7 +26,14 @@ from resledger.schemas.events import EVENT_TYPES, TYPE_NAMES, Event, from_fields
 MAX_RECORD_BYTES: Final = 1_000_000  # Under Kafka's default limit, with room for key and framing.
 
 _MAGIC: Final = b"\xc3\x01"
-_HEADER_BYTES: Final = len(_MAGIC) + 8
+HEADER_BYTES: Final = 10
+# Random, so that no record can hold it. Finding it before each of several joined records proves
+# that none was read short or long.
+_SEPARATOR: Final = os.urandom(16)
+_LISTS: Final[Mapping[str, Any]] = {
+    name: GenericAlias(list, kind) for name, kind in EVENT_TYPES.items()
+}
+_DAMAGE: Final = (EOFError, LookupError, ValueError, OverflowError)
 
 # Sums can pass 2^63 and a checkpoint must keep them exact, so it writes them as digits.
 LOGICAL_WRITERS["string-whole-number"] = lambda number, *_: str(number)
@@ -38,6 +47,7 @@ class Schema(NamedTuple):
     header: bytes
     for_writing: Any
     for_reading: Any
+    for_reading_many: Any
 
 
 def _refuse_negative_indexes(schema: Any) -> Any:
@@ -66,16 +76,35 @@ def _load(file_name: str, text: str) -> Schema:
     canonical = to_parsing_canonical_form(definition)
     # The canonical form has no logical types, so an event's times stay plain integers.
     used = canonical if name in EVENT_TYPES else text
-    writing, reading = (fastavro.parse_schema(json.loads(used)) for _ in range(2))
-    _refuse_negative_indexes(reading)
-    return Schema(name, int(version[1:]), definition, header_for(definition), writing, reading)
+    return Schema(
+        name,
+        int(version[1:]),
+        definition,
+        header_for(definition),
+        fastavro.parse_schema(json.loads(used)),
+        _for_reading(json.loads(used)),
+        _for_reading(_array_of(json.loads(used))),
+    )
+
+
+def _for_reading(definition: Any) -> Any:
+    return _refuse_negative_indexes(fastavro.parse_schema(definition))
+
+
+def _array_of(record: Any) -> Any:
+    """What whole records read as when they are joined, each after the separator."""
+    start = {"type": "fixed", "name": "Start", "size": len(_SEPARATOR) + HEADER_BYTES}
+    record["fields"].insert(0, {"name": "_start", "type": start})
+    # fastavro would parse a bare array's schema again at each call.
+    array = {"type": "array", "items": record}
+    return {"type": "record", "name": "Joined", "fields": [{"name": "all", "type": array}]}
 
 
 @cache
 def all_schemas() -> Mapping[bytes, Schema]:
     """Every version of every schema, by the header of its records."""
     folder = files("resledger.schemas") / "avsc"
-    loaded = (_load(file.name, file.read_text("utf-8")) for file in folder.iterdir())
+    loaded = [_load(file.name, file.read_text("utf-8")) for file in folder.iterdir()]
     return {schema.header: schema for schema in sorted(loaded, key=lambda schema: schema[:2])}
 
 
@@ -100,14 +129,14 @@ def pack(name: str, fields: Mapping[str, Any]) -> bytes:
 
 def unpack(record: bytes | None) -> tuple[str, Any]:
     """The name of a record's schema, and its fields."""
-    schema = all_schemas().get(record[:_HEADER_BYTES]) if record else None
+    schema = all_schemas().get(record[:HEADER_BYTES]) if record else None
     if record is None or schema is None:
         raise _unknown(record)
     buffer = BytesIO(record)
-    buffer.seek(_HEADER_BYTES)
+    buffer.seek(HEADER_BYTES)
     try:
         fields = fastavro.schemaless_reader(buffer, schema.for_reading)
-    except (EOFError, LookupError, ValueError, OverflowError) as error:
+    except _DAMAGE as error:
         raise InvalidEvent(
             f"the {schema.name} record is cut short or damaged ({error!r:.100})", "undecodable"
         ) from None
@@ -119,8 +148,8 @@ def unpack(record: bytes | None) -> tuple[str, Any]:
 def _unknown(record: bytes | None) -> InvalidEvent:
     if not record:
         return InvalidEvent("the record has no value", "undecodable")
-    if record.startswith(_MAGIC) and len(record) >= _HEADER_BYTES:
-        unknown = record[len(_MAGIC) : _HEADER_BYTES].hex()
+    if record.startswith(_MAGIC) and len(record) >= HEADER_BYTES:
+        unknown = record[len(_MAGIC) : HEADER_BYTES].hex()
         return InvalidEvent(f"no schema has the fingerprint {unknown}", "unknown-schema")
     return InvalidEvent("the record is not in Avro single-object encoding", "undecodable")
 
@@ -144,3 +173,26 @@ def decode(record: bytes | None) -> Event:
     if kind is None:
         raise InvalidEvent(f"a {name} record is not an event", "unknown-schema")
     return from_fields(kind, fields)
+
+
+def decode_alike(records: list[bytes]) -> list[Event] | None:
+    """Decode records that have one header in one call, which is a quarter quicker.
+
+    None if any is not a valid event. `decode` then tells which, and why.
+    """
+    schema = all_schemas().get(records[0][:HEADER_BYTES])
+    if schema is None or schema.name not in EVENT_TYPES:
+        return None
+    if max(map(len, records)) > MAX_RECORD_BYTES:
+        return None
+    buffer = BytesIO()
+    fastavro.schemaless_writer(buffer, "long", len(records))
+    size = buffer.tell() + buffer.write(_SEPARATOR + _SEPARATOR.join(records) + b"\0")
+    buffer.seek(0)
+    try:
+        read = cast(Any, fastavro.schemaless_reader(buffer, schema.for_reading_many))["all"]
+        starts = [fields.pop("_start") for fields in read]
+        whole = buffer.tell() == size and starts == [_SEPARATOR + schema.header] * len(records)
+        return msgspec.convert(read, _LISTS[schema.name]) if whole else None
+    except (*_DAMAGE, msgspec.ValidationError):
+        return None

@@ -4,29 +4,28 @@ from collections.abc import Collection
 from functools import partial
 from typing import Final
 
-from resledger.projections.audit import Audit, AuditedDrift, Scope, Tally, conclude
+from resledger.projections.audit import Audit, Scope, Tally, conclude
 from resledger.projections.ledger import Ledger
 from resledger.streams.replay import Cut, replay
 from resledger.streams.source import Source
-from resledger.streams.spread import spread
+from resledger.streams.spread import Outcome, spread
 
 _CLUES_FOR_A_CLOSER_LOOK: Final = 1_000_000
 
 
 async def audit(source: Source, scope: Scope, cut: Cut) -> Audit:
     """Always from offset 0, since a checkpoint keeps only recent episodes."""
-    work = partial(_audit_share, scope, cut)
-    shares = await spread(source, work) if scope.worker is None else [await work(source)]
+    tallies, rejected = await spread(source, partial(_audit_share, scope, cut), scope.worker)
     whole = Tally(
         scope,
-        [episode for tally, _ in shares for episode in tally.episodes],
-        sum(tally.compared for tally, _ in shares),
-        sum(tally.unconfirmed for tally, _ in shares),
+        [episode for tally in tallies for episode in tally.episodes],
+        sum(tally.compared for tally in tallies),
+        sum(tally.unconfirmed for tally in tallies),
     )
-    return conclude(whole, sum({p: n for _, some in shares for p, n in some.items()}.values()))
+    return conclude(whole, rejected)
 
 
-async def _audit_share(scope: Scope, cut: Cut, source: Source) -> tuple[Tally, dict[int, int]]:
+async def _audit_share(scope: Scope, cut: Cut, source: Source) -> Outcome[Tally]:
     """Workers whose evidence outgrew what a fold keeps are replayed again, keeping far more."""
     workers = None if scope.worker is None else [scope.worker]
     tally, ledger = await _tally(source, scope, cut, workers, None)
@@ -41,10 +40,9 @@ async def _tally(
     source: Source, scope: Scope, cut: Cut, workers: Collection[str] | None, clues: int | None
 ) -> tuple[Tally, Ledger]:
     tally, ledger = Tally(scope), Ledger(source.partitions)
-    drifts = [AuditedDrift(partition, tally, clues) for partition in ledger.shards]
-    for drift in drifts:
-        ledger.shards[drift.partition].drift = drift
+    for shard in ledger.shards.values():
+        tally.follow(shard.drift, clues)
     await replay(source, cut, workers, ledger)
-    for drift in drifts:
-        drift.close()
+    for shard in ledger.shards.values():
+        tally.close(shard.drift)
     return tally, ledger

@@ -11,30 +11,33 @@ import logging
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import aclosing
-from datetime import datetime
 from io import BytesIO
-from typing import Any, Final, NamedTuple
+from typing import Final, NamedTuple, Protocol
 
-import fastavro
 import msgspec
+from cramjam import zstd
 from msgspec.structs import asdict
 
-from resledger.projections.clues import Trail
+from resledger.projections import snapshot
 from resledger.projections.drift import Watch
-from resledger.projections.facts import Place, Worker
+from resledger.projections.evidence import Trail
 from resledger.projections.pool import Pool
 from resledger.projections.rebuild import Derived
+from resledger.projections.saved import SavedShard, SavedWorker
 from resledger.projections.shard import Shard
+from resledger.projections.sums import sum_jobs
 from resledger.schemas import avro
 from resledger.schemas.errors import InvalidEvent
-from resledger.schemas.rows import Episode, FindingRow, RoundRow
 from resledger.streams.log import Log, Record
+from resledger.streams.outline import Outline, Stretch
 
 logger = logging.getLogger(__name__)
 
 # Raise it when the layout changes, or when the same log would now fold to another state.
-FORMAT: Final = 1
+FORMAT: Final = 2
 _CHUNK_BYTES: Final = 900_000
+_MOST_CHUNKS: Final = 100_000
+_MANIFESTS: Final = (b"manifest", b"milestone")
 
 
 class Mark(NamedTuple):
@@ -48,10 +51,50 @@ class Mark(NamedTuple):
         return cls(record.offset, zlib.crc32(b"%d %b" % (record.timestamp, record.value or b"")))
 
 
+class Shelf(Protocol):
+    """Where checkpoints are kept."""
+
+    async def get(self, partition: int) -> dict[bytes, bytes]: ...
+
+    def release(self, partition: int) -> None:
+        """The partition is restored, so its records need not stay in memory."""
+
+    async def put(self, partition: int, records: Mapping[bytes, bytes | None]) -> None: ...
+
+
 class Checkpoint(NamedTuple):
     shard: Shard
     partitions: int
     last: Mark
+    outline: Outline
+
+
+class Manifest(msgspec.Struct):
+    """Its schema says what the fields mean."""
+
+    format: int
+    partitions: int
+    offset: int
+    latest_at: int
+    last_offset: int
+    last_mark: int
+    chunks: int
+    sha256: bytes
+    stored_until: int | None = None
+    stretch_size: int = 0
+    stretches: list[Stretch] = []
+
+    @property
+    def is_milestone(self) -> bool:
+        return self.stored_until is not None
+
+    @property
+    def last(self) -> Mark:
+        return Mark(self.last_offset, self.last_mark)
+
+    @property
+    def outline(self) -> Outline:
+        return Outline(self.stretch_size, self.stretches)
 
 
 def prefix(partition: int, offset: int | None = None) -> bytes:
@@ -59,59 +102,75 @@ def prefix(partition: int, offset: int | None = None) -> bytes:
     return b"%d/" % partition if offset is None else b"%d/%019d/" % (partition, offset)
 
 
+def chunk_keys(partition: int, manifest: Manifest) -> list[bytes]:
+    start = prefix(partition, manifest.offset)
+    return [start + b"%d" % number for number in range(manifest.chunks)]
+
+
+def manifest_key(partition: int, manifest: Manifest) -> bytes:
+    return prefix(partition, manifest.offset) + _MANIFESTS[manifest.is_milestone]
+
+
+def manifest_record(partition: int, manifest: Manifest) -> dict[bytes, bytes]:
+    return {manifest_key(partition, manifest): avro.pack("checkpoint_manifest", asdict(manifest))}
+
+
 def save(checkpoint: Checkpoint) -> dict[bytes, bytes]:
     """The records to write, in order."""
-    shard, partitions, last = checkpoint
-    buffer = BytesIO()
-    schema = [avro.newest(name).definition for name in ("checkpoint_shard", "checkpoint_worker")]
-    fastavro.writer(buffer, schema, _state(shard), "deflate", 1 << 20, codec_compression_level=1)
-    whole = buffer.getvalue()
-    start = prefix(shard.partition, shard.offset)
-    records = {
-        start + b"%d" % number: whole[at : at + _CHUNK_BYTES]
-        for number, at in enumerate(range(0, len(whole), _CHUNK_BYTES))
-    }
-    manifest = {
-        "format": FORMAT,
-        "partitions": partitions,
-        "offset": shard.offset,
-        "latest_at": shard.latest_at,
-        "last_offset": last.offset,
-        "last_mark": last.checksum,
-        "chunks": len(records),
-        "sha256": hashlib.sha256(whole).digest(),
-    }
-    return records | {start + b"manifest": avro.pack("checkpoint_manifest", manifest)}
+    manifest, chunks = pack(checkpoint)
+    manifest.stretch_size = checkpoint.outline.size
+    manifest.stretches = checkpoint.outline.stretches
+    return chunks | manifest_record(checkpoint.shard.partition, manifest)
 
 
-def load(
-    partition: int, records: Mapping[bytes, bytes], end: int | None = None, at: int | None = None
-) -> Checkpoint | None:
-    """The partition's latest checkpoint that is whole, and within that offset and time."""
-    mine = (key for key in records if key.startswith(prefix(partition)))
-    for key in sorted((key for key in mine if key.endswith(b"/manifest")), reverse=True):
-        try:
-            name, manifest = avro.unpack(records[key])
-        except InvalidEvent:
-            name, manifest = None, {}
-        if name != "checkpoint_manifest" or manifest["format"] != FORMAT:
-            logger.warning("Passing over checkpoint %s: it has another format.", key.decode())
-            continue
-        if (end is not None and manifest["offset"] > end) or (
-            at is not None and manifest["latest_at"] > at
-        ):
-            continue
-        start = prefix(partition, manifest["offset"])
-        numbers = range(min(manifest["chunks"], len(records)))
-        whole = b"".join(records.get(start + b"%d" % number, b"") for number in numbers)
-        if hashlib.sha256(whole).digest() != manifest["sha256"]:
-            logger.warning("Passing over checkpoint %s: it is damaged.", key.decode())
-            continue
-        shard = _restore(partition, fastavro.reader(BytesIO(whole)))
-        shard.offset = manifest["offset"]
-        last = Mark(manifest["last_offset"], manifest["last_mark"])
-        return Checkpoint(shard, manifest["partitions"], last)
+def pack(checkpoint: Checkpoint) -> tuple[Manifest, dict[bytes, bytes]]:
+    shard = checkpoint.shard
+    lines = b"\n".join([msgspec.json.encode(line) for line in _lines(shard)])
+    whole = bytes(zstd.compress(lines, level=1))
+    chunks = [whole[at : at + _CHUNK_BYTES] for at in range(0, len(whole), _CHUNK_BYTES)]
+    manifest = Manifest(
+        FORMAT,
+        checkpoint.partitions,
+        shard.offset,
+        shard.latest_at,
+        *checkpoint.last,
+        len(chunks),
+        hashlib.sha256(whole).digest(),
+    )
+    return manifest, dict(zip(chunk_keys(shard.partition, manifest), chunks))
+
+
+def load(partition: int, records: Mapping[bytes, bytes]) -> Checkpoint | None:
+    """The partition's latest checkpoint that is whole."""
+    for manifest in manifests(partition, records):
+        if not manifest.is_milestone and (shard := unpack(partition, manifest, records)):
+            return Checkpoint(shard, manifest.partitions, manifest.last, manifest.outline)
     return None
+
+
+def manifests(partition: int, records: Mapping[bytes, bytes]) -> Iterator[Manifest]:
+    """Those of a partition that are in this format, latest first."""
+    mine = (key for key in records if key.startswith(prefix(partition)))
+    for key in sorted((key for key in mine if key.endswith(_MANIFESTS)), reverse=True):
+        try:
+            manifest = msgspec.convert(avro.unpack(records[key])[1], Manifest)
+        except (InvalidEvent, msgspec.ValidationError):
+            manifest = None
+        if manifest and manifest.format == FORMAT and manifest.chunks <= _MOST_CHUNKS:
+            yield manifest
+        else:
+            logger.warning("Passing over checkpoint %s: it has another format.", key.decode())
+
+
+def unpack(partition: int, manifest: Manifest, chunks: Mapping[bytes, bytes]) -> Shard | None:
+    whole = b"".join(chunks.get(key, b"") for key in chunk_keys(partition, manifest))
+    if hashlib.sha256(whole).digest() != manifest.sha256:
+        key = manifest_key(partition, manifest)
+        logger.warning("Passing over checkpoint %s: it is damaged.", key.decode())
+        return None
+    shard = _restore(partition, BytesIO(zstd.decompress(whole)))
+    shard.offset = manifest.offset
+    return shard
 
 
 async def foreign(log: Log, marks: Mapping[int, Mark], ends: Mapping[int, int]) -> list[int]:
@@ -125,41 +184,34 @@ async def foreign(log: Log, marks: Mapping[int, Mark], ends: Mapping[int, int]) 
     return [partition for partition, mark in marks.items() if found.get(partition) != mark]
 
 
-def _state(shard: Shard) -> Iterator[tuple[str, dict[str, Any]]]:
-    header = {
-        "counts": shard.counts,
-        "rounds": [asdict(row) for row in shard.rounds.values()],
-        "findings": [asdict(row) for row in shard.findings],
-        "episodes": msgspec.to_builtins(list(shard.drift.ended), builtin_types=[datetime]),
-        "unpublished": sorted(shard.touched),
-    }
-    yield "resledger.CheckpointShard", header
+def _lines(shard: Shard) -> Iterator[SavedShard | SavedWorker]:
+    rounds, episodes = list(shard.rounds.values()), list(shard.drift.ended)
+    yield SavedShard(shard.counts, rounds, list(shard.findings), episodes, sorted(shard.touched))
     for name, derived in shard.rebuild.workers.items():
-        fields = {
-            "name": name,
-            "worker": msgspec.to_builtins(derived.worker),
-            "frozen_pool": derived.in_use if derived.worker.frozen else {},
-            "overloads": msgspec.to_builtins(shard.overloads.get(name, {})),
-            "watch": msgspec.to_builtins(shard.drift.watches.get(name) or Watch(Trail())),
-        }
-        yield "resledger.CheckpointWorker", fields
+        watch = shard.drift.watches.get(name) or Watch(Trail(), [])
+        yield SavedWorker(
+            name,
+            snapshot.save(derived.worker),
+            derived.in_use if derived.worker.frozen else {},
+            shard.overloads.get(name, {}),
+            watch.trail,
+            watch.gauges,
+        )
 
 
-def _restore(partition: int, records: Iterator[Any]) -> Shard:
-    shard = Shard(partition)
-    header = next(records)
-    shard.counts.update(header["counts"])
-    rounds = msgspec.convert(header["rounds"], list[RoundRow])
-    shard.rounds.update({(row.at, row.round): row for row in rounds})
-    shard.findings.extend(msgspec.convert(header["findings"], list[FindingRow]))
-    shard.drift.ended.extend(msgspec.convert(header["episodes"], list[Episode]))
-    shard.touched.update(header["unpublished"])
-    for record in records:
-        rebuilt, live = (msgspec.convert(record["worker"], Worker) for _ in range(2))
-        in_use = record["frozen_pool"] if live.frozen else live.sum_charges()
-        shard.rebuild.add(record["name"], Derived(rebuilt, in_use))
-        shard.pools[record["name"]] = Pool(live, in_use, shard.counts)
-        shard.drift.watches[record["name"]] = msgspec.convert(record["watch"], Watch)
-        if record["overloads"]:
-            shard.overloads[record["name"]] = msgspec.convert(record["overloads"], dict[str, Place])
+def _restore(partition: int, lines: Iterator[bytes]) -> Shard:
+    shard, header = Shard(partition), msgspec.json.decode(next(lines), type=SavedShard)
+    shard.counts.update(header.counts)
+    shard.rounds.update({(row.at, row.round): row for row in header.rounds})
+    shard.findings.extend(header.findings)
+    shard.drift.ended.extend(header.episodes)
+    shard.touched.update(header.unpublished)
+    for saved in map(msgspec.json.Decoder(SavedWorker).decode, lines):
+        rebuilt, live = snapshot.restore(saved.facts), snapshot.restore(saved.facts)
+        in_use = saved.frozen_pool if live.frozen else sum_jobs(live).charged
+        shard.rebuild.workers[saved.name] = Derived(rebuilt, in_use)
+        shard.pools[saved.name] = Pool(live, in_use, shard.counts)
+        shard.drift.watches[saved.name] = Watch(saved.trail, saved.gauges)
+        if saved.overloads:
+            shard.overloads[saved.name] = saved.overloads
     return shard

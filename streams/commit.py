@@ -10,9 +10,9 @@ from collections.abc import Awaitable, Callable
 from typing import Final
 
 from resledger.streams import checkpoints
-from resledger.streams.checkpoints import Checkpoint
+from resledger.streams.checkpoints import Shelf
 from resledger.streams.log import Message, Output
-from resledger.streams.node import Holding, Node, Shelf
+from resledger.streams.node import Holding, Node
 from resledger.streams.outputs import episode_message, pool_message
 
 _PUBLISH_SECONDS: Final = 0.5
@@ -33,11 +33,13 @@ class Committer:
             await asyncio.sleep(min(_PUBLISH_SECONDS, checkpoint_seconds))
             if time.monotonic() >= publish_at:
                 publish_at = await self._for_each(self._publish, 0)
+            await self._for_each(self._write_milestones, 0)
             if time.monotonic() >= save_at:
                 save_at = await self._for_each(self._save, checkpoint_seconds)
 
     async def commit(self) -> None:
         await self._for_each(self._publish, 0)
+        await self._for_each(self._write_milestones, 0)
         await self._for_each(self._save, 0)
 
     async def _for_each(self, step: Callable[[Holding], Awaitable[float]], seconds: float) -> float:
@@ -74,11 +76,16 @@ class Committer:
             shard.touched |= names
         return took
 
+    async def _write_milestones(self, held: Holding) -> float:
+        if self._node.owns(held.shard.partition):
+            await held.milestones.write(self._node.log, self._shelf)
+        return 0
+
     async def _save(self, held: Holding) -> float:
         node, shard = self._node, held.shard
         async with node.busy:
-            offset = shard.offset
-            if held.last is None or offset == held.saved_offset:
+            offset, checkpoint = shard.offset, node.checkpoint(held)
+            if checkpoint is None or offset == held.saved_offset:
                 held.saved_at = time.monotonic()
                 return 0
             if shard.drift.unpublished:
@@ -87,7 +94,6 @@ class Committer:
                 return 0
             began = time.process_time()
             # In a thread, so that queries are answered meanwhile. The lock holds off the fold.
-            checkpoint = Checkpoint(shard, node.log.partitions, held.last)
             records = await asyncio.to_thread(checkpoints.save, checkpoint)
             took = time.process_time() - began
         # The previous checkpoint stays, in case this one is never finished.

@@ -87,8 +87,9 @@ class EmbeddedLog:
     async def append(self, messages: Sequence[Message]) -> Position:
         return await self._call(lambda: self._append(messages))
 
-    async def emit(self, output: Output, messages: Sequence[Message]) -> None:
+    async def emit(self, output: Output, messages: Sequence[Message]) -> Position:
         await self._call(lambda: self._emit(output, messages))
+        return Position()  # Here an output's records are found by key alone.
 
     async def claim(self, partition: int) -> None:
         """There is one partition, and it never changes hands."""
@@ -106,6 +107,13 @@ class EmbeddedLog:
     ) -> dict[bytes, bytes]:
         query = "SELECT key, value FROM outputs WHERE output = ?"
         return await self._call(lambda: dict(self._db.execute(query, [output])))
+
+    async def look_up(
+        self, output: Output, wanted: Mapping[int, tuple[Sequence[bytes], int]]
+    ) -> dict[bytes, bytes]:
+        query = "SELECT key, value FROM outputs WHERE (output, key) = (?, ?)"
+        rows = (row for key in wanted[0][0] for row in self._db.execute(query, [output, key]))
+        return await self._call(lambda: dict(rows))
 
     async def discard(self, outputs: Sequence[Output]) -> None:
         with worker_lock(self._path, fcntl.LOCK_EX):

@@ -7,8 +7,8 @@ from contextlib import AsyncExitStack, aclosing
 
 from resledger.projections.ledger import TOPOLOGY
 from resledger.schemas.events import Event, Round
+from resledger.streams.batches import decode
 from resledger.streams.log import Batch
-from resledger.streams.records import decode
 from resledger.streams.source import LogSource
 
 

@@ -11,6 +11,7 @@ from aiokafka.errors import OffsetOutOfRangeError
 
 from resledger.projections.ledger import TOPOLOGY
 from resledger.schemas.errors import LedgerError, Unreachable
+from resledger.schemas.events import MAX_LONG
 from resledger.streams import kafka_topics
 from resledger.streams.address import Kafka, LogAddress
 from resledger.streams.kafka_client import PATIENCE_SECONDS, client_options, patiently, plain_errors
@@ -59,8 +60,8 @@ class KafkaLog:
     async def append(self, messages: Sequence[Message]) -> Position:
         return await self._writer.send(self._places({message[0] for message in messages}), messages)
 
-    async def emit(self, output: Output, messages: Sequence[Message]) -> None:
-        await self._writer.send(self._output_places(output), messages)
+    async def emit(self, output: Output, messages: Sequence[Message]) -> Position:
+        return await self._writer.send(self._output_places(output), messages)
 
     async def claim(self, partition: int) -> None:
         if partition not in self._claims:
@@ -87,21 +88,34 @@ class KafkaLog:
     async def read_output(
         self, output: Output, partitions: Iterable[int] | None = None
     ) -> dict[bytes, bytes]:
-        places = self._output_places(output)
-        places = {partition: places[partition] for partition in partitions or places}
-        try:
-            ends = await self._ends(places)
-        except _NoTopic:  # No worker has run yet.
-            return {}
-        latest = {}
-        async with aclosing(self._read(places, dict.fromkeys(places, 0), ends)) as batches:
-            async for batch in batches:
-                latest.update({record.key: record.value for record in batch.records})
-        return {key: value for key, value in latest.items() if key and value}
+        everything = dict.fromkeys(partitions or range(self.partitions), range(MAX_LONG))
+        return await self._latest_values(output, everything)
+
+    async def look_up(
+        self, output: Output, wanted: Mapping[int, tuple[Sequence[bytes], int]]
+    ) -> dict[bytes, bytes]:
+        spans = {p: range(max(0, end - len(keys)), end) for p, (keys, end) in wanted.items()}
+        return await self._latest_values(output, spans)
 
     async def discard(self, outputs: Sequence[Output]) -> None:
         async with patiently(self._kafka):
             await kafka_topics.recreate(self._kafka, outputs)
+
+    async def _latest_values(
+        self, output: Output, spans: Mapping[int, range]
+    ) -> dict[bytes, bytes]:
+        places = {p: place for p, place in self._output_places(output).items() if p in spans}
+        try:
+            ends = await self._ends(places)
+        except _NoTopic:  # No worker has run yet.
+            return {}
+        start = {partition: span.start for partition, span in spans.items()}
+        end = {partition: min(span.stop, ends[partition]) for partition, span in spans.items()}
+        latest = {}
+        async with aclosing(self._read(places, start, end)) as batches:
+            async for batch in batches:
+                latest.update({record.key: record.value for record in batch.records})
+        return {key: value for key, value in latest.items() if key and value}
 
     def _places(self, partitions: Iterable[int]) -> dict[int, Any]:
         events, topology = self._kafka.topic("events"), self._kafka.topic("topology")

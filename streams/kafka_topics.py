@@ -44,6 +44,7 @@ _REQUIRED: Final[Mapping[str, Mapping[str, str]]] = {
     "topology": _KEEP_EVERYTHING,
     "control": {},
     "checkpoints": _KEEP_LATEST,
+    "milestones": _KEEP_LATEST,
     "pools": _KEEP_LATEST,
     "drift": _KEEP_LATEST,
     "rejected": _KEEP_LATEST,
@@ -55,6 +56,7 @@ _TUNING: Final = {
         "segment.ms": "600000",
         "min.cleanable.dirty.ratio": "0.1",
     },
+    "milestones": {"segment.bytes": str(128 << 20)},
     "pools": {"segment.ms": "3600000", "max.message.bytes": str(MAX_OUTPUT_BYTES)},
     "rejected": {"max.message.bytes": str(MAX_OUTPUT_BYTES)},
 }

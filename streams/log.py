@@ -1,14 +1,16 @@
 """What the rest of the ledger needs from a log, be it Kafka or SQLite."""
 
-from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Literal, NamedTuple, Protocol
+from typing import Final, Literal, NamedTuple, Protocol
 
 from resledger.streams.address import Embedded, LogAddress
 from resledger.streams.position import Position
 
 # The topics that workers write. Each keeps the latest value of a key.
-Output = Literal["pools", "drift", "rejected", "checkpoints"]
+Output = Literal["pools", "drift", "rejected", "checkpoints", "milestones"]
+
+_PIECE_RECORDS: Final = 200
 
 
 class Record(Protocol):
@@ -31,6 +33,14 @@ class Batch(NamedTuple):
     records: Sequence[Record]
     end: int  # Past the last record, and past any transaction markers that follow it.
 
+    def pieces(self) -> Iterator["Batch"]:
+        """Each so small that its events are still in the processor's cache when they are folded."""
+        records, start = self.records, 0
+        for end in range(_PIECE_RECORDS, len(records), _PIECE_RECORDS):
+            yield Batch(self.partition, records[start:end], records[end].offset)
+            start = end
+        yield Batch(self.partition, records[start:], self.end)
+
 
 Message = tuple[int, bytes | None, bytes | None]  # Partition, key and value.
 
@@ -50,7 +60,7 @@ class Log(Protocol):
     async def append(self, messages: Sequence[Message]) -> Position:
         """Append in order, and return once the messages are durable."""
 
-    async def emit(self, output: Output, messages: Sequence[Message]) -> None:
+    async def emit(self, output: Output, messages: Sequence[Message]) -> Position:
         """Write to an output. A message with no value deletes its key."""
 
     async def claim(self, partition: int) -> None:
@@ -65,6 +75,11 @@ class Log(Protocol):
         self, output: Output, partitions: Iterable[int] | None = None
     ) -> dict[bytes, bytes]:
         """The latest value of each key in an output."""
+
+    async def look_up(
+        self, output: Output, wanted: Mapping[int, tuple[Sequence[bytes], int]]
+    ) -> dict[bytes, bytes]:
+        """Some records, by partition: the last keys of one `emit`, and the offset that it gave."""
 
     async def discard(self, outputs: Sequence[Output]) -> None:
         """Empty these outputs, unless a worker is running."""

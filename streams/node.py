@@ -7,37 +7,28 @@ import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from resledger.projections.ledger import TOPOLOGY
 from resledger.projections.shard import Shard
 from resledger.projections.topology import Topology
 from resledger.schemas.errors import LedgerError, Unavailable
 from resledger.streams import checkpoints, registry
-from resledger.streams.checkpoints import Mark
+from resledger.streams.batches import Decoded, decode, fold_batch
+from resledger.streams.checkpoints import Checkpoint, Mark, Shelf
 from resledger.streams.log import Batch, Log
+from resledger.streams.milestones import Milestones
+from resledger.streams.outline import Outline
 from resledger.streams.outputs import rejection_message
 from resledger.streams.position import Position
-from resledger.streams.records import Decoded, decode
-from resledger.streams.replay import fold_batch
 
 logger = logging.getLogger(__name__)
-
-
-class Shelf(Protocol):
-    """Where checkpoints are kept."""
-
-    async def get(self, partition: int) -> dict[bytes, bytes]: ...
-
-    def release(self, partition: int) -> None:
-        """The partition is restored, so its records need not stay in memory."""
-
-    async def put(self, partition: int, records: Mapping[bytes, bytes | None]) -> None: ...
 
 
 @dataclass
 class Holding:
     shard: Shard
+    milestones: Milestones
+    outline: Outline = field(default_factory=Outline)
     last: Mark | None = None
     saved_offset: int = 0
     saved_at: float = field(default_factory=time.monotonic)  # When it last had nothing unsaved.
@@ -91,7 +82,7 @@ class Node:
                 if partition not in self.held:
                     self.held[partition] = await self._restore(partition, stored)
                 held = self.held[partition]
-                held.shelved.update(stored)
+                held.shelved.update(stored.keys() - held.milestones.find(stored))
                 shelf.release(partition)
                 # Another owner may have published meanwhile, and ours must be the last word.
                 held.shard.touched.update(held.shard.pools)
@@ -113,7 +104,19 @@ class Node:
     def batches(self) -> AsyncGenerator[Batch, None]:
         return self.log.read(self.position)
 
+    def checkpoint(self, held: Holding) -> Checkpoint | None:
+        """None until it has folded a record."""
+        return held.last and Checkpoint(held.shard, self.log.partitions, held.last, held.outline)
+
     async def fold(self, batch: Batch) -> None:
+        for piece in batch.pieces():
+            await self._decode_and_fold(piece)
+        async with self.busy:
+            if (held := self.held.get(batch.partition)) and (present := self.checkpoint(held)):
+                log_end = max(batch.end, self._restored_at.get(batch.partition, 0))
+                await held.milestones.take_if_due(present, log_end)
+
+    async def _decode_and_fold(self, batch: Batch) -> None:
         while True:
             try:
                 decoded = await decode(batch, self.log.partitions)
@@ -144,19 +147,19 @@ class Node:
         if decoded.rejected and max(batch.partition, 0) in self.held:
             await self._reject(decoded)
         async with self.busy:
-            held = self.held.get(batch.partition)
-            part = (
-                self.topology if batch.partition == TOPOLOGY else self.held[batch.partition].shard
-            )
-            counts = part.counts.copy()
+            part = self._part(batch.partition)
+            start, counts = part.offset, dict(part.counts)
             try:
                 applied = fold_batch(part, decoded)
             except Exception:
                 self.suspend()  # Half a batch must never be served or saved.
                 raise
-            if held and batch.records:
-                held.last = Mark.of(batch.records[-1])
-            self.outcomes.update(part.counts - counts, applied=applied)
+            if held := self.held.get(batch.partition):
+                held.outline.note(start, decoded)
+                held.last = Mark.of(batch.records[-1]) if batch.records else held.last
+            self.outcomes["applied"] += applied
+            for outcome, count in part.counts.items() - counts.items():
+                self.outcomes[outcome] += count - counts.get(outcome, 0)
         self._announce()
         await asyncio.sleep(0)  # Lets queries in while there is a backlog.
 
@@ -176,9 +179,7 @@ class Node:
             name = "the topology" if partition == TOPOLOGY else f"partition {partition}"
             if not self.owns(partition):
                 return f"{name} has no owner while the workers start, rebalance or look for Kafka"
-            reached = (
-                self.topology if partition == TOPOLOGY else self.held[partition].shard
-            ).offset
+            reached = self._part(partition).offset
             if self.paused and reached < max(offset, self._restored_at[partition]):
                 return f"the fold is {self.paused}"
             if reached < self._restored_at[partition]:
@@ -186,6 +187,9 @@ class Node:
             if reached < offset:
                 return f"{name} is folded up to offset {reached}, not yet {offset}"
         return None
+
+    def _part(self, partition: int) -> Shard | Topology:
+        return self.topology if partition == TOPOLOGY else self.held[partition].shard
 
     def _announce(self) -> None:
         self._advanced.set()
@@ -203,7 +207,7 @@ class Node:
         checkpoint = await asyncio.to_thread(checkpoints.load, partition, stored)
         if checkpoint is None:
             logger.info("Partition %d has no checkpoint: folding it from offset 0.", partition)
-            holding = Holding(Shard(partition))
+            holding = Holding(Shard(partition), Milestones(partition))
         elif checkpoint.partitions != self.log.partitions:
             raise LedgerError(
                 f"the partition count has changed from {checkpoint.partitions} to "
@@ -211,7 +215,8 @@ class Node:
                 "Publish to a new namespace"
             )
         else:
-            holding = Holding(checkpoint.shard, checkpoint.last, checkpoint.shard.offset)
+            shard, _, last, outline = checkpoint
+            holding = Holding(shard, Milestones(partition), outline, last, shard.offset)
             logger.info("Partition %d is restored at offset %d.", partition, holding.saved_offset)
         holding.shard.drift.unpublished = []
         return holding

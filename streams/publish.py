@@ -29,7 +29,7 @@ class Published(NamedTuple):
 
 
 async def publish_file(source: FileSource, sink: Sink) -> Published:
-    """All or nothing: events wait in a temporary file until the last has been checked."""
+    """A bad line appends nothing: events wait in a temporary file until all are checked."""
     count, batches = 0, []
     with TemporaryFile() as spool:
         prepared: list[Any] = []

@@ -36,10 +36,10 @@ def schema_id(value: bytes | None) -> int:
     return int.from_bytes(value[1:_FRAME_BYTES]) if value and framed else 0
 
 
-def unframed(value: bytes) -> bytes:
+def unframed(value: bytes | None) -> bytes:
     """The same record in single-object encoding."""
-    if not (number := schema_id(value)):
-        return value
+    if not value or not (number := schema_id(value)):
+        return value or b""
     if number not in _headers:
         raise SchemaNeeded(number)
     if (header := _headers[number]) is None:

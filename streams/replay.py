@@ -1,17 +1,15 @@
 """Folding a source from its beginning, whole or as of some moment."""
 
-from collections.abc import AsyncGenerator, Callable, Collection, Mapping
+from collections.abc import AsyncGenerator, Collection, Mapping
 from contextlib import aclosing
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 from resledger.projections.ledger import Ledger
-from resledger.projections.rules import Refusal
-from resledger.projections.shard import Shard
-from resledger.projections.topology import Topology
 from resledger.schemas.errors import BadInput
-from resledger.schemas.events import Round
-from resledger.streams.records import Decoded
-from resledger.streams.source import Source
+from resledger.schemas.events import MAX_LONG, Round
+from resledger.streams.batches import Decoded, fold_batch
+from resledger.streams.shortcuts import newest_manifests
+from resledger.streams.source import LogSource, Source
 
 
 class Moment(NamedTuple):
@@ -21,31 +19,25 @@ class Moment(NamedTuple):
     round: int | None = None
 
 
-def fold_batch(part: Shard | Topology, batch: Decoded) -> int:
-    """Fold a batch, and return how many of its events were applied."""
-    if batch.events and batch.events[0][0] < part.offset:
-        raise AssertionError(f"offset {batch.events[0][0]} of {batch.partition} is already folded")
-    apply: Callable[[int, Any], Refusal] = part.apply  # Decoding checked each event's place.
-    applied = 0
-    for offset, event in batch.events:
-        applied += apply(offset, event) is None
-    part.counts.update(f"rejected-{rejected.reason}" for rejected in batch.rejected)
-    part.offset = batch.end
-    return applied
-
-
 class Cut(NamedTuple):
     """A moment, found in a log: its time and, for a round, where that ends in each partition."""
 
     at: int | None = None
     stops: Mapping[int, int] = {}
+    gaps: Mapping[int, list[range]] = {}  # Offsets that are known to hold nothing of it.
 
 
 async def find_cut(source: Source, moment: Moment) -> Cut:
-    if (number := moment.round) is None:
-        return Cut(moment.at)
+    if moment == Moment():
+        return Cut()
+    known = await newest_manifests(source) if isinstance(source, LogSource) else {}
+    if moment.at is not None:
+        gaps = {p: one.outline.dated_after(moment.at, one.offset) for p, one in known.items()}
+        return Cut(moment.at, {}, gaps)
+    number = cast(int, moment.round)
+    gaps = {p: one.outline.without_round(number, one.offset) for p, one in known.items()}
     stops: dict[int, dict[int, int]] = {}
-    async with aclosing(source.read(workers=())) as batches:
+    async with aclosing(source.without(gaps).read(workers=())) as batches:
         async for batch in batches:
             for offset, event in batch.events:
                 if isinstance(event, Round) and event.round == number:
@@ -53,7 +45,8 @@ async def find_cut(source: Source, moment: Moment) -> Cut:
     whole = [at for at, found in stops.items() if len(found) == source.partitions]
     if not whole:
         raise BadInput(f"the log has no round {number}: `resledger rounds` lists the latest ones")
-    return Cut(max(whole), stops[max(whole)])
+    ends = stops[max(whole)]
+    return Cut(max(whole), ends, {p: [range(end, MAX_LONG)] for p, end in ends.items()})
 
 
 async def replay(
@@ -74,7 +67,7 @@ async def replay(
 async def read_until(
     source: Source, cut: Cut, workers: Collection[str] | None
 ) -> AsyncGenerator[Decoded, None]:
-    async with aclosing(source.read(workers)) as batches:
+    async with aclosing(source.without(cut.gaps).read(workers)) as batches:
         async for batch in batches:
             if (stop := cut.stops.get(batch.partition)) is not None:
                 yield Decoded(

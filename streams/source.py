@@ -10,6 +10,7 @@ from collections.abc import (
     Iterable,
     Iterator,
     Mapping,
+    Sequence,
 )
 from contextlib import aclosing, asynccontextmanager
 from copy import copy
@@ -22,17 +23,21 @@ from resledger.schemas.errors import BadInput
 from resledger.schemas.events import Event, TopologyEvent
 from resledger.streams import files
 from resledger.streams.address import EventsFile, SourceAddress
+from resledger.streams.batches import Decoded, decode
 from resledger.streams.log import Log, open_log
 from resledger.streams.position import Position
-from resledger.streams.records import Decoded, decode, partition_of
+from resledger.streams.records import partition_of
 
 Progress = Callable[[float], None]  # Told what share of a pass is done, from 0 to 1.
 
-_BATCH_EVENTS: Final = 2000
+_BATCH_EVENTS: Final = 200
 
 
 class Source(Protocol):
     partitions: int
+
+    def without(self, gaps: Mapping[int, Sequence[range]]) -> Self:
+        """The same, but free to leave these offsets unread. Each partition's are in order."""
 
     def read(self, workers: Collection[str] | None = None) -> AsyncGenerator[Decoded, None]:
         """One pass. With `workers`, the events of all other workers are left out."""
@@ -44,6 +49,7 @@ class LogSource:
         self.log = log
         self.ends = ends
         self.share = dict.fromkeys(ends, 0)  # The partitions to read, and from where.
+        self._gaps: Mapping[int, Sequence[range]] = {}
         self._progress = progress
 
     def only(self, partitions: Iterable[int], starts: Mapping[int, int] | None = None) -> Self:
@@ -51,20 +57,34 @@ class LogSource:
         part.share = {partition: (starts or {}).get(partition, 0) for partition in partitions}
         return part
 
+    def without(self, gaps: Mapping[int, Sequence[range]]) -> Self:
+        part = copy(self)
+        part._gaps = gaps
+        return part
+
     async def read(self, workers: Collection[str] | None = None) -> AsyncGenerator[Decoded, None]:
-        start = self.share
         keys = None if workers is None else {worker.encode() for worker in workers}
-        if workers:
-            wanted = {TOPOLOGY, *(partition_of(worker, self.partitions) for worker in workers)}
-            start = {partition: start[partition] for partition in wanted}
-        left = {partition: self.ends[partition] - offset for partition, offset in start.items()}
-        size = sum(left.values())
-        async with aclosing(self.log.read(start, self.ends)) as batches:
-            async for batch in batches:
-                yield await decode(batch, self.partitions, keys)
-                left[batch.partition] = self.ends[batch.partition] - batch.end
-                if self._progress:
-                    self._progress(1 - sum(left.values()) / size)
+        wanted = {TOPOLOGY, *(partition_of(worker, self.partitions) for worker in workers or ())}
+        spans = {p: self._spans(p) for p in self.share if p in wanted or not workers}
+        size, done = sum(len(span) for some in spans.values() for span in some), 0
+        while some := {partition: left.pop(0) for partition, left in spans.items() if left}:
+            reached = {partition: span.start for partition, span in some.items()}
+            ends = {partition: span.stop for partition, span in some.items()}
+            async with aclosing(self.log.read(dict(reached), ends)) as batches:
+                async for batch in batches:
+                    for piece in batch.pieces():
+                        yield await decode(piece, self.partitions, keys)
+                    done += batch.end - reached[batch.partition]
+                    reached[batch.partition] = batch.end
+                    if self._progress:
+                        self._progress(done / size)
+
+    def _spans(self, partition: int) -> list[range]:
+        spans, start, end = [], self.share[partition], self.ends[partition]
+        for gap in self._gaps.get(partition, ()):
+            spans.append(range(start, min(gap.start, end)))
+            start = max(start, gap.stop)
+        return [span for span in (*spans, range(start, end)) if span]
 
 
 class FileSource:
@@ -77,6 +97,9 @@ class FileSource:
         self._stream = stream
         self._progress = progress
         self._size = stream.seek(0, 2)
+
+    def without(self, gaps: Mapping[int, Sequence[range]]) -> Self:
+        return self
 
     def place(self, number: int) -> str:
         return f"{self._address}: {'record' if self._address.is_avro else 'line'} {number}"

@@ -12,18 +12,34 @@ from resledger.projections.ledger import TOPOLOGY
 from resledger.streams.address import LogAddress
 from resledger.streams.log import open_log
 from resledger.streams.position import Position
+from resledger.streams.records import partition_of
 from resledger.streams.source import LogSource, Source
 from resledger.streams.tasks import relax_collector
 
 T = TypeVar("T")
+Outcome = tuple[T, dict[int, int]]  # With the count of rejected records in each partition.
 
 _RECORDS_PER_PROCESS: Final = 50_000  # Fewer are folded before another process has started.
 
 
-async def spread(source: Source, work: Callable[[Source], Awaitable[T]]) -> list[T]:
-    """What `work` gives for each share of the source. Every share includes the topology."""
+async def spread(
+    source: Source, work: Callable[[Source], Awaitable[Outcome[T]]], worker: str | None = None
+) -> tuple[list[T], int]:
+    """What `work` gives for each share of the source, and how many records were rejected.
+
+    Every share includes the topology. With `worker`, the one share is that worker's partition.
+    """
     if not isinstance(source, LogSource):
-        return [await work(source)]
+        outcomes = [await work(source)]
+    elif worker is not None:
+        outcomes = [await work(source.only([TOPOLOGY, partition_of(worker, source.partitions)]))]
+    else:
+        outcomes = await _on_all_cores(source, work)
+    rejected = {partition: count for _, some in outcomes for partition, count in some.items()}
+    return [result for result, _ in outcomes], sum(rejected.values())
+
+
+async def _on_all_cores(source: LogSource, work: Callable[[Source], Awaitable[T]]) -> list[T]:
     records = sum(source.ends.values())
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     count = min(cores, source.partitions, records // _RECORDS_PER_PROCESS)

@@ -5,7 +5,8 @@ import signal
 import sys
 
 from resledger.cli.main import main
-from resledger.projections.pool import Pool
+from resledger.projections import rules
+from resledger.schemas import JobFinished
 from resledger.streams import checkpoints, faust_app
 
 
@@ -27,5 +28,5 @@ if point == "checkpoint":
 elif point == "restore":
     checkpoints.load = lambda *arguments: (load(*arguments), die())
 elif point == "fold":
-    Pool.release = lambda *_: 1 / 0
+    rules._RULES[JobFinished] = lambda *_: 1 / 0
 main()

@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 import time
+from collections import namedtuple
 from pathlib import Path
 
 from resledger.infra.kafka import free_port
@@ -15,6 +16,7 @@ from resledger.streams.log import open_log
 RESLEDGER = [sys.executable, "-m", "resledger.cli"]
 ROOT = Path(__file__).parent.parent
 SCENARIOS = sorted((ROOT / "tests" / "scenarios").glob("*.jsonl"))
+Record = namedtuple("Record", "offset timestamp key value")
 
 
 def event(kind, at, worker="n1", **fields):

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 
 from resledger.projections import DRIFT, REPORTS, Ledger
-from resledger.projections.audit import AuditedDrift, Scope, Tally
+from resledger.projections.audit import Scope, Tally
 from resledger.schemas import micros
 from resledger.streams.sources.scheduler import DeltaScheduler
 from resledger.streams.sources.simulator import STEP, simulate
@@ -156,9 +156,9 @@ def test_a_guard_missing_on_every_tick_of_hundreds_of_tasks_is_blamed_on_the_fir
 
 def audited(events):
     tally, ledger = Tally(Scope()), Ledger()
-    drift = ledger.shards[0].drift = AuditedDrift(0, tally)
+    tally.follow(drift := ledger.shards[0].drift)
     ledger.fold(events)
-    drift.close()
+    tally.close(drift)
     return tally
 
 

@@ -1,7 +1,5 @@
 """The fold against the naive model, however the log is cut up."""
 
-from collections import namedtuple
-
 import msgspec
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -11,15 +9,14 @@ from resledger.projections.ledger import TOPOLOGY
 from resledger.projections.tables import TABLES
 from resledger.schemas import now
 from resledger.streams import checkpoints
+from resledger.streams.batches import decode_batch, fold_batch
 from resledger.streams.log import Batch
-from resledger.streams.records import decode_batch, to_messages
-from resledger.streams.replay import fold_batch
+from resledger.streams.outline import Outline
+from resledger.streams.records import to_messages
 
 from model import Model, add_up
 from strategies import logs
-from support import shown
-
-Record = namedtuple("Record", "offset timestamp key value")
+from support import Record, shown
 
 
 @settings(max_examples=600)
@@ -76,7 +73,7 @@ def test_batch_size_partition_count_and_checkpoints_change_nothing(events, count
             if partition != TOPOLOGY and random.random() < 0.3:
                 last = checkpoints.Mark.of(some[-1])
                 saved = checkpoints.save(
-                    checkpoints.Checkpoint(ledger.part(partition), count, last)
+                    checkpoints.Checkpoint(ledger.part(partition), count, last, Outline())
                 )
                 ledger.shards[partition] = checkpoints.load(partition, saved).shard
     assert placeless(ledger) == placeless(Ledger().fold(events))

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import shutil
 import subprocess
 from contextlib import asynccontextmanager
@@ -55,6 +56,7 @@ def send(target, values, **settings):
 @pytest.mark.usefixtures("can_launch_kafka")
 def test_java(kafka_log, target, tmp_path):
     if not shutil.which("javac"):
+        assert os.environ.get("RESLEDGER_REQUIRE_KAFKA") != "1", "javac is not on the PATH"
         pytest.skip("compiling the Java producer needs a JDK")
     (schema := tmp_path / "job_started.avsc").write_text(run("schemas", "job_started").stdout)
     folder = ROOT / "tests" / "java"

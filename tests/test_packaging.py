@@ -1,3 +1,4 @@
+import os
 import re
 import shutil
 import subprocess
@@ -19,6 +20,7 @@ LAYERS = {
     "api": {"schemas", "projections", "streams"},
     "cli": {"schemas", "projections", "streams", "api", "infra"},
 }
+TOP_FILES = "pyproject.toml", "setup.py", "README.md"
 
 
 @pytest.mark.parametrize("package", LAYERS)
@@ -31,7 +33,7 @@ def test_imports_point_one_way(package):
 def checkout(tmp_path_factory):
     """A repository of the present sources, with a wheel built from it in dist/."""
     folder = tmp_path_factory.mktemp("checkout")
-    for name in "pyproject.toml", "README.md":
+    for name in TOP_FILES:
         shutil.copy(ROOT / name, folder)
     for package in LAYERS:
         shutil.copytree(
@@ -46,7 +48,7 @@ def test_a_wheel_holds_every_module_and_data_file(checkout):
         file for package in LAYERS for file in (checkout / package).rglob("*") if file.is_file()
     )
     with zipfile.ZipFile(next(checkout.glob("dist/*.whl"))) as wheel:
-        packed = {name for name in wheel.namelist() if name.startswith("resledger/")}
+        packed = {name for name in wheel.namelist() if re.match(r"resledger/.*(?<!\.so)$", name)}
     assert packed == {f"resledger/{file.relative_to(checkout)}" for file in files}
 
 
@@ -59,20 +61,23 @@ def test_installed_elsewhere_the_demo_and_a_kafka_worker_run(
         git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.org"]
         for command in (
             ["init"],
-            ["add", "pyproject.toml", "README.md", *LAYERS],
+            ["add", *TOP_FILES, *LAYERS],
             ["commit", "-m", "all"],
         ):
             subprocess.run([*git, *command], cwd=checkout, check=True, capture_output=True)
         source = f"git+{checkout.as_uri()}"
     venv.create(tmp_path / "venv")
     pip = [sys.executable, "-m", "pip", "--python", tmp_path / "venv/bin/python", "install"]
-    subprocess.run([*pip, "-q", "--no-compile", "-c", ROOT / "constraints.txt", source], check=True)
+    install = [*pip, "-q", "--no-compile", "-c", ROOT / "constraints.txt", source]
+    subprocess.run(install, check=True, env={**os.environ, "CC": "no-such-compiler"})
     installed = [tmp_path / "venv/bin/resledger"]
     demo = subprocess.run(
         [*installed, "demo"], cwd=tmp_path, capture_output=True, text=True, check=True
     )
     assert "tick-while-frozen" in demo.stdout
     run("publish", "--from", SCENARIOS[0], "--to", kafka_log)
-    url = workers.start(kafka_log, program=installed, cwd=tmp_path).url
+    worker = workers.start(kafka_log, program=installed, cwd=tmp_path)
+    url = worker.url
+    assert ("plain Python" in worker.output) == (origin == "git")  # Only that lacked a compiler.
     assert ask("pools", url) == ask("pools", SCENARIOS[0])
     assert b"uPlot" in urlopen(url + "/page/vendor/uPlot.iife.min.js").read()

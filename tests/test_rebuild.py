@@ -1,9 +1,11 @@
 """Damage to the live fold, which no event can cause, and what the next round does about it."""
 
+from inspect import isdatadescriptor
+
 import pytest
 
 from resledger.projections import FINDINGS, JOBS, POOLS, ROUNDS, Ledger
-from resledger.projections.facts import Worker
+from resledger.projections.facts import Job, Worker
 from resledger.projections.pool import Pool
 
 from support import event
@@ -14,6 +16,12 @@ LOG = [
     event("rusage", 2, "n1", usage={"mem": {"a": 15}}),
     event("round", 3, round=1),
 ]
+FACTS = {
+    **dict.fromkeys(["started_at", "changed_at", "placed_offset", "placed_at"], 77),
+    **dict.fromkeys(["account", "user", "partition"], "other"),
+    "devices": {"gpu": ("0",)},
+    "holds": [],
+}
 ROUND = event("round", 9, round=2)
 
 
@@ -30,15 +38,15 @@ def corrupt_pool(shard):
 
 
 def corrupt_reserved(shard):
-    shard.pools["n1"].reserved["cpu"] = 99
+    shard.pools["n1"].shift("cpu", 0, 97)
 
 
 def corrupt_job(shard):
-    shard.pools["n1"].worker.jobs["a"].reserved["cpu"] = 99
+    shard.pools["n1"].worker.jobs["a"].hold("cpu").reserved = 99
 
 
 def corrupt_sample(shard):
-    shard.pools["n1"].worker.jobs["a"].samples.clear()
+    shard.pools["n1"].worker.jobs["a"].hold("mem").sample = 0
 
 
 def lose_worker(shard):
@@ -70,6 +78,19 @@ def test_a_round_heals_a_worker_that_has_had_no_event_since_the_last(damage, fin
     assert detail in found.detail
     ledger.fold([event("round", 10, round=3)])
     assert [row.corrected for row in ledger.rows(ROUNDS)] == [0, 1, 0]
+
+
+@pytest.mark.parametrize("fact", FACTS)
+def test_a_round_compares_every_fact_of_a_job(fact):
+    ledger = Ledger().fold(LOG)
+    setattr(ledger.shards[0].pools["n1"].worker.jobs["a"], fact, FACTS[fact])
+    assert [found.kind for found in corrections(ledger.fold([ROUND]))] == ["job-corrected"]
+
+
+def test_that_is_every_fact_of_a_job():
+    views = {"placed", "reserved", "samples"}
+    stored = {name for name, kind in vars(Job).items() if isdatadescriptor(kind)} - views
+    assert stored == FACTS.keys()
 
 
 def test_the_healed_state_is_a_copy_so_the_same_damage_is_healed_again():

@@ -1,5 +1,6 @@
 # From the top of the repository: docker build -f infra/deploy/Dockerfile -t resledger .
-FROM python:3.11-slim AS build
+# The full image, because it has the C compiler that the fold is built with.
+FROM python:3.11 AS build
 COPY . /src
 RUN python -m venv /opt/resledger \
     && /opt/resledger/bin/pip install --no-cache-dir -c /src/constraints.txt /src

@@ -23,9 +23,9 @@ from resledger.schemas.events import (
     TopologyEvent,
 )
 from resledger.schemas.times import Micros, now
+from resledger.streams.batches import decode, fold_batch
 from resledger.streams.log import Log
-from resledger.streams.records import decode, to_messages
-from resledger.streams.replay import fold_batch
+from resledger.streams.records import to_messages
 from resledger.streams.sources.slurm import poll
 from resledger.streams.sources.slurm.translate import Translator
 

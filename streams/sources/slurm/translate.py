@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Final, NamedTuple
 
+from resledger.projections.rules import FROZEN_STATUSES
 from resledger.schemas.events import (
     Event,
     JobFinished,
@@ -23,7 +24,6 @@ from resledger.schemas.events import (
 from resledger.schemas.times import HOUR, SECOND, Micros
 from resledger.streams.sources.slurm.snapshot import Job, Node, Share, Snapshot
 
-_FROZEN: Final = ("RECONCILING", "UNAVAIL")
 # Well inside the hour for which the ledger remembers an end, and so knows a repeat.
 _RECENT: Final = HOUR // 2
 # A difference is an episode only once it has been reported twice.
@@ -54,7 +54,10 @@ class Translator:
 
     def running_where_reachable(self) -> set[str]:
         return {job for told in self._told.values() for job in told.running} - {
-            job for told in self._told.values() if told.status in _FROZEN for job in told.running
+            job
+            for told in self._told.values()
+            if told.status in FROZEN_STATUSES
+            for job in told.running
         }
 
     def lost_contact(self, at: Micros) -> Iterator[Event]:
@@ -78,7 +81,7 @@ class Translator:
                 told.status, told.resync_due = None, True
             if everything or not told.node or _hardware(told.node) != _hardware(node):
                 yield WorkerDeclared(at, name, *_hardware(node))
-            if node.status in _FROZEN:
+            if node.status in FROZEN_STATUSES:
                 yield from _set_status(name, told, node.status, at)
             changes = list(_job_changes(name, told, by_node[name], snapshot, at))
             yield from changes
@@ -89,7 +92,9 @@ class Translator:
                 told.resync_due = False
                 yield Resync(at, name, True, tuple(map(_listed, told.running.values())))
             yield from _set_status(name, told, node.status, at)
-            settled = not (node.status in _FROZEN or told.resync_due or name in snapshot.unsettled)
+            settled = not (
+                node.status in FROZEN_STATUSES or told.resync_due or name in snapshot.unsettled
+            )
             if told.reports_due and settled:
                 told.reports_due -= 1
                 yield from _reports(node, at)
