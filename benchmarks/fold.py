@@ -7,10 +7,12 @@ The run fails unless every contender ends with the same pools.
 import asyncio
 import json
 import logging
+import os
 import statistics
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -27,7 +29,7 @@ from resledger.schemas import Rusage
 from resledger.streams.kafka_topics import DEFAULT_PARTITIONS
 from resledger.streams.sources.simulator import Workload, simulate
 
-from rig import CALM, await_line, fill, mebibytes, running, seconds_for, worker
+from rig import CALM, await_line, caught_up, fill, mebibytes, running, seconds_for, worker
 
 ROOT = Path(__file__).absolute().parent.parent
 PEERS = ROOT / "benchmarks" / "peers"
@@ -51,13 +53,14 @@ def stopwatch(process):
     return stop
 
 
-async def ours(log, position, scratch):
+async def ours(log, position, scratch, env=None):
     seconds_for("reset", "--from", log)  # Or its checkpoints would leave nothing to fold.
-    with worker(log) as (process, url):
+    with worker(log, env=env) as (process, url):
         stop = stopwatch(process)
-        async with Client(url, patience=3600) as client:
-            await client.page(POOLS, limit=1, min_position=position)
-            return stop(), {pool.worker: pool.in_use for pool in await client.rows(POOLS)}
+        await caught_up(url, position)
+        measured = stop()
+        async with Client(url) as client:
+            return measured, {pool.worker: pool.in_use for pool in await client.rows(POOLS)}
 
 
 def peer(command):
@@ -90,6 +93,7 @@ def java(scratch):
 
 CONTENDERS = {
     "resledger": ours,
+    "uncompiled": partial(ours, env={**os.environ, "PYTHONPATH": str(ROOT / "build" / "plain")}),
     "bytewax": peer(lambda _: [PEERS_PYTHON, PEERS / "on_bytewax.py"]),
     "quix": peer(lambda _: [PEERS_PYTHON, PEERS / "on_quix.py"]),
     "kafka-streams": peer(java),

@@ -9,7 +9,9 @@ from pathlib import Path
 
 import click
 
+from resledger.api import Client
 from resledger.infra.kafka import free_port
+from resledger.projections import POOLS
 from resledger.streams import Producer
 
 RESLEDGER = [sys.executable, "-m", "resledger.cli"]
@@ -17,9 +19,9 @@ CALM = {"burst_chance": 0, "job_steps": 100, "resync_every": 100}
 
 
 @contextmanager
-def running(command, scratch=None):
+def running(command, scratch=None, env=None):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen(map(str, command), cwd=scratch, **pipes) as process:
+    with subprocess.Popen(map(str, command), cwd=scratch, env=env, **pipes) as process:
         try:
             yield process
         finally:
@@ -36,10 +38,11 @@ def await_line(process, word):
 
 
 @contextmanager
-def worker(log, *arguments):
+def worker(log, *arguments, env=None):
     """A stream worker that has its partitions, and its address. It checkpoints on the way out."""
     port = free_port()
-    with running([*RESLEDGER, "worker", "--from", log, "--port", port, *arguments]) as process:
+    command = [*RESLEDGER, "worker", "--from", log, "--port", port, *arguments]
+    with running(command, env=env) as process:
         await_line(process, "Serving")
         yield process, f"http://127.0.0.1:{port}"
         process.terminate()
@@ -66,3 +69,8 @@ async def fill(log, events):
         while some := list(islice(events, 10_000)):
             await producer.publish(*some)
     return producer.position
+
+
+async def caught_up(url, position):
+    async with Client(url, patience=3600) as client:
+        await client.page(POOLS, limit=1, min_position=position)

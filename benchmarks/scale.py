@@ -23,6 +23,7 @@ from resledger.projections.tables import TABLES
 from resledger.schemas import (
     JobFinished,
     JobStarted,
+    PoolReported,
     Round,
     Rusage,
     WorkerDeclared,
@@ -38,8 +39,9 @@ from resledger.streams.log import open_log
 from resledger.streams.records import to_messages
 from resledger.streams.sources.simulator import DEFAULT_START, STEP, Workload, simulate
 
-from rig import CALM, await_line, fill, mebibytes, running, seconds_for, worker
+from rig import CALM, await_line, caught_up, fill, mebibytes, running, seconds_for, worker
 
+HALF_LOAD = 50_000  # Events a second.
 BARE_SERVER = """
 import sys
 from aiohttp import web
@@ -54,14 +56,8 @@ def traffic(workers=2000, jobs=1, steps=10**6, **more):
     return simulate(Workload(workers, steps, jobs, **{**CALM, **more}), seed=7)
 
 
-async def caught_up(url, position):
-    async with Client(url, patience=3600) as client:
-        await client.page(POOLS, limit=1, min_position=position)
-
-
 async def history(log, scratch, events):
     position = await fill(log, islice(traffic(), events))
-    late = rfc3339(DEFAULT_START + STEP * (events // 2000))
     one_core = seconds_for("pools", "--from", log, preexec_fn=lambda: os.sched_setaffinity(0, [0]))
     full = seconds_for("pools", "--from", log)
     yield f"replay of {events:,} events: one core, two", one_core, full
@@ -77,11 +73,20 @@ async def history(log, scratch, events):
             await caught_up(url, position)
             starts.append(time.monotonic() - began)
     yield "start until serving: from offset 0, from checkpoints", *starts
-    yield (
-        "query: from offset 0, --at a time past the checkpoints",
-        full,
-        seconds_for("pools", "--from", log, "--at", late),
-    )
+    steps = Random(0).sample(range(6, events // 2200), 9)
+    for option, moments in {
+        "--at": [rfc3339(DEFAULT_START + STEP * step) for step in steps],
+        "--at-round": [step // 6 for step in steps],
+    }.items():
+        times = [seconds_for("pools", "--from", log, option, moment) for moment in moments]
+        yield f"query {option}, of 9 moments: median, slowest", statistics.median(times), max(times)
+
+
+async def seconds_to_get(session, route):
+    began = time.monotonic()
+    async with session.get(route, raise_for_status=True) as response:
+        await response.read()
+    return time.monotonic() - began
 
 
 async def longest_pause(url, seconds):
@@ -102,6 +107,19 @@ async def memory(log, scratch, events):
         yield "1M jobs on 50,000 workers: longest pause at a round, s", await longest_pause(url, 10)
         yield "longest pause at a checkpoint, s", await longest_pause(url, 45)
         yield "peak MiB", mebibytes(process)
+        for table in "pools", "jobs", "findings", "partitions", "accounts":
+            async with aiohttp.ClientSession(url) as session:
+                yield f"a page of {table}, s", await seconds_to_get(session, f"/v1/tables/{table}")
+        async with Client(url) as client:
+            pools = await client.rows(POOLS)
+        reports = (PoolReported(now(), one.worker, one.in_use) for _ in range(30) for one in pools)
+        await caught_up(url, position := await fill(log, reports))
+        await asyncio.sleep(45)
+        yield "peak MiB after 30 reports from each worker", mebibytes(process)
+    began = time.monotonic()
+    with worker(log) as (process, url):
+        await caught_up(url, position)
+        yield "restart with that state: s, peak MiB", time.monotonic() - began, mebibytes(process)
 
 
 async def big_checkpoint(log, scratch, events):
@@ -146,7 +164,8 @@ async def churn(log, scratch, events):
 
 async def p99(round_trip):
     times = []
-    for number in range(500):
+    for number in range(1000):
+        await asyncio.sleep(number % 5 / 1000)  # Or the trips would fall into step with the load.
         began = time.monotonic()
         await round_trip(number)
         times.append(time.monotonic() - began)
@@ -187,7 +206,7 @@ async def latency(log, scratch, events):
         running([sys.executable, "-u", "-c", BARE_SERVER, port := free_port()]) as bare,
     ):
         await_line(bare, "Running")
-        load = asyncio.create_task(feed(log, 25_000))
+        load = asyncio.create_task(feed(log, HALF_LOAD))
         await asyncio.sleep(8)
         async with (
             Producer(log) as producer,
@@ -208,7 +227,7 @@ async def latency(log, scratch, events):
                 await receiver.getone()
 
             yield (
-                "at 25,000 events/s, p99 ms: publish to visible, bare round trip",
+                f"at {HALF_LOAD:,} events/s, p99 ms: publish to visible, bare round trip",
                 await p99(ours),
                 await p99(theirs),
             )
@@ -275,11 +294,8 @@ async def interfaces(log, scratch, events):
             routes = [f"/v1/tables/{name}" for name in (*TABLES, f"pools/{node}")]
             async with aiohttp.ClientSession(url) as session:
                 for route in *routes, "/v1/fit?account=ml&partition=batch&need=cpu=8", "/metrics":
-                    began = time.monotonic()
-                    async with session.get(route, raise_for_status=True) as response:
-                        await response.read()
                     name = route.replace(node, "KEY").partition("?")[0]
-                    times.setdefault(name, []).append(time.monotonic() - began)
+                    times.setdefault(name, []).append(await seconds_to_get(session, route))
         yield "events in this log", len(file.read_bytes().splitlines())
     for name, pair in times.items():
         yield name, *pair

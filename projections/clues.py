@@ -199,7 +199,7 @@ def _skipped_sample(
     trail: Trail, offset: int, event: Rusage, name: str, job: Job, resource: str
 ) -> None:
     sample, reserved = event.usage[resource][name], job.reserved.get(resource, 0)
-    held = 0 if name in trail.pushed else job.samples.get(resource, 0)
+    held = 0 if name in trail.pushed else job.sample(resource)
     skipped = trail.skipped.setdefault(name, {})
     # Against the sample before it if that was applied too, and else against the one held.
     for previous, adds_up in (skipped.get(resource, held), True), (held, False):

@@ -24,7 +24,7 @@ class Hold:
 
     __slots__ = ("reserved", "resource", "sample")
 
-    def __init__(self, resource: str, reserved: int = ABSENT, sample: int = ABSENT) -> None:
+    def __init__(self, resource: str, reserved: int, sample: int) -> None:
         self.resource = intern(resource)  # Or a million jobs would each keep their own "cpu".
         self.reserved = reserved
         self.sample = sample
@@ -56,7 +56,7 @@ class Job:
     def __init__(self, started_at: int, changed_at: int) -> None:
         self.started_at = started_at
         self.changed_at = changed_at
-        self.holds: list[Hold] = []  # So few that a search beats a dict, in half the memory.
+        self.holds: tuple[Hold, ...] = ()  # So few that a search beats a dict, and is smaller.
         self.account: str | None = None
         self.user: str | None = None
         self.partition: str | None = None
@@ -82,22 +82,31 @@ class Job:
             and self.placed_at == other.placed_at
         )
 
+    def sample(self, resource: str) -> int:
+        hold = self._find(resource)
+        return ABSENT if hold is None else hold.sample
+
     def hold(self, resource: str) -> Hold:
         """The job's hold on that resource, which is made if there is none."""
+        hold = self._find(resource)
+        if hold is None:
+            hold = Hold(resource, ABSENT, ABSENT)
+            self.holds += (hold,)
+        return hold
+
+    def _find(self, resource: str) -> Hold | None:
         for hold in self.holds:
             if hold.resource == resource:
                 return hold
-        self.holds.append(hold := Hold(resource))
-        return hold
+        return None
 
     def reserve(self, amounts: dict[str, int]) -> None:
         """Replace the reservation, and keep the samples."""
-        if self.holds:
-            self.holds = [hold for hold in self.holds if hold.sample != ABSENT]
-            for hold in self.holds:
-                hold.reserved = ABSENT
-        for resource, amount in amounts.items():
-            self.hold(resource).reserved = amount
+        holds = [Hold(name, amount, self.sample(name)) for name, amount in amounts.items()]
+        for hold in self.holds:
+            if hold.sample != ABSENT and hold.resource not in amounts:
+                holds.append(Hold(hold.resource, ABSENT, hold.sample))
+        self.holds = tuple(holds)
 
     def label(self, account: str | None, user: str | None, partition: str | None) -> None:
         """Take whichever labels are given."""

@@ -37,5 +37,5 @@ def _restore_job(saved: SavedJob) -> Job:
     job.place(offset, at)
     job.label(account, user, partition)
     job.devices = None if devices is None else devices.copy()
-    job.holds = [Hold(resource, reserved, sample) for resource, reserved, sample in holds]
+    job.holds = tuple([Hold(resource, reserved, sample) for resource, reserved, sample in holds])
     return job

@@ -6,7 +6,6 @@ rows do. So a crash at any point repeats output and never loses it.
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
 from typing import Final
 
 from resledger.streams import checkpoints
@@ -15,7 +14,8 @@ from resledger.streams.log import Message, Output
 from resledger.streams.node import Holding, Node
 from resledger.streams.outputs import episode_message, pool_message
 
-_PUBLISH_SECONDS: Final = 0.5
+_PUBLISH_SECONDS: Final = 1
+_ROWS_AT_A_TIME: Final = 25
 # Publishing and saving each wait this many times the CPU time that they last took, so that however
 # large the state grows they leave most of the time to the fold.
 _REST: Final = 10
@@ -28,24 +28,24 @@ class Committer:
 
     async def run(self, checkpoint_seconds: float) -> None:
         """One loop, so that a checkpoint is never taken while rows are on their way out."""
-        publish_at, save_at = 0.0, time.monotonic() + checkpoint_seconds
-        while True:
-            await asyncio.sleep(min(_PUBLISH_SECONDS, checkpoint_seconds))
-            if time.monotonic() >= publish_at:
-                publish_at = await self._for_each(self._publish, 0)
-            await self._for_each(self._write_milestones, 0)
+        holdings = list(self._node.held.values())
+        # One shard at a time, because all at once would hold up the queries of that moment.
+        pause = min(_PUBLISH_SECONDS, checkpoint_seconds) / max(1, len(holdings))
+        save_at = time.monotonic() + checkpoint_seconds
+        while holdings:
+            for held in holdings:
+                await asyncio.sleep(max(pause, _REST * await self._publish(held)))
+                await self._write_milestones(held)
             if time.monotonic() >= save_at:
-                save_at = await self._for_each(self._save, checkpoint_seconds)
+                took = sum([await self._save(held) for held in holdings])
+                save_at = time.monotonic() + max(checkpoint_seconds, _REST * took)
+        await asyncio.Event().wait()
 
     async def commit(self) -> None:
-        await self._for_each(self._publish, 0)
-        await self._for_each(self._write_milestones, 0)
-        await self._for_each(self._save, 0)
-
-    async def _for_each(self, step: Callable[[Holding], Awaitable[float]], seconds: float) -> float:
-        """Take a step for each shard, and return when to do so next."""
-        took = sum([await step(held) for held in list(self._node.held.values())])
-        return time.monotonic() + max(seconds, _REST * took)
+        for held in list(self._node.held.values()):
+            await self._publish(held)
+            await self._write_milestones(held)
+            await self._save(held)
 
     async def _publish(self, held: Holding) -> float:
         node, shard = self._node, held.shard
@@ -59,27 +59,30 @@ class Committer:
         await node.log.claim(shard.partition)
         if not node.owns(shard.partition):
             return 0
-        began = time.process_time()
-        names, count = set(shard.touched) if restored else set(), len(ended)
-        episodes = [*ended, *(one for name in names for one in shard.drift.open_episodes(name))]
-        outputs: dict[Output, list[Message]] = {
-            "pools": [pool_message(shard, name) for name in names],
-            "drift": [episode_message(shard.partition, episode) for episode in episodes],
-        }
-        took = time.process_time() - began
-        shard.touched -= names  # Now, because the fold goes on and may touch them again.
+        names, count, took = list(shard.touched) if restored else [], len(ended), 0.0
+        pools: list[Message] = []
+        drift = [episode_message(shard.partition, episode) for episode in ended]
+        shard.touched.difference_update(names)  # Now, because the fold may touch them again.
         try:
-            if await node.log.emit_claimed(shard.partition, outputs):
-                names = set()
+            for start in range(0, len(names), _ROWS_AT_A_TIME):
+                began = time.process_time()
+                for name in names[start : start + _ROWS_AT_A_TIME]:
+                    pools.append(pool_message(shard, name))
+                    still_open = shard.drift.open_episodes(name)
+                    drift += [episode_message(shard.partition, one) for one in still_open]
+                took += time.process_time() - began
+                await asyncio.sleep(0)
+            outputs: dict[Output, list[Message]] = {"pools": pools, "drift": drift}
+            if node.owns(shard.partition) and await node.log.emit_claimed(shard.partition, outputs):
+                names = []
                 del ended[:count]
         finally:
-            shard.touched |= names
+            shard.touched.update(names)
         return took
 
-    async def _write_milestones(self, held: Holding) -> float:
+    async def _write_milestones(self, held: Holding) -> None:
         if self._node.owns(held.shard.partition):
             await held.milestones.write(self._node.log, self._shelf)
-        return 0
 
     async def _save(self, held: Holding) -> float:
         node, shard = self._node, held.shard

@@ -20,7 +20,7 @@ FACTS = {
     **dict.fromkeys(["started_at", "changed_at", "placed_offset", "placed_at"], 77),
     **dict.fromkeys(["account", "user", "partition"], "other"),
     "devices": {"gpu": ("0",)},
-    "holds": [],
+    "holds": (),
 }
 ROUND = event("round", 9, round=2)
 
