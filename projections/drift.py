@@ -40,6 +40,10 @@ class Watch:
         self.trail = trail
         self.gauges = gauges
 
+    def wants_clues(self) -> bool:
+        """Not once its trail has overflowed with no report, until there is one."""
+        return bool(self.gauges) or self.trail.lost_until < 0
+
 
 class Auditor(Protocol):
     """Hears of every report and run, where the drift table keeps only recent episodes."""
@@ -72,7 +76,7 @@ class Drift:
             refusal = rules.apply(pool.worker, offset, event, pool)
             if not refusal:
                 self._compare(offset, event, pool, watch)
-        elif gauges or trail.lost_until < 0:
+        elif watch.wants_clues():
             refusal = clues.apply(trail, offset, event, pool)
         else:
             trail.lost_until = offset
@@ -86,11 +90,7 @@ class Drift:
     def round(self, offset: int, marker: Round, pools: Mapping[str, Pool]) -> None:
         for name, watch in self.watches.items():
             pool, trail = pools.get(name), watch.trail
-            if (
-                pool
-                and (pool.worker.frozen or trail.thaw)
-                and (watch.gauges or trail.lost_until < 0)
-            ):
+            if pool and (pool.worker.frozen or trail.thaw) and watch.wants_clues():
                 clues.note_round(trail, offset, marker, pool)
                 self._make_room(offset, watch)
 

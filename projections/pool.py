@@ -23,7 +23,7 @@ class Pool(Books):
             self._sums.add(resource, amount, 0)
         for resource, amount in sum_jobs(worker).reserved.items():
             self._sums.add(resource, 0, amount)
-        self.moved = True  # Set by any change to a total. Whoever watches them clears it.
+        self.moved = True  # Set by any change to a total. The shard clears it after each event.
         # Kept only from the first time that the distinct figure is asked for.
         self._distinct: dict[str, int] = {}
         self._holders: dict[tuple[str, str], int] | None = None

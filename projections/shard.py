@@ -14,7 +14,7 @@ from resledger.projections.rebuild import Derived, Rebuild
 from resledger.projections.sums import minus
 from resledger.schemas.events import Round, Rusage, WorkerEvent
 from resledger.schemas.rows import FindingRow, RoundRow
-from resledger.schemas.times import as_datetime, micros
+from resledger.schemas.times import as_datetime
 
 KEPT_ROUNDS: Final = 1000
 KEPT_FINDINGS: Final = 1000
@@ -26,6 +26,7 @@ class Shard:
     def __init__(self, partition: int = 0) -> None:
         self.partition = partition
         self.offset = 0  # The next one to fold.
+        self.latest_at = NEVER  # Of any event folded.
         self.pools: dict[str, Pool] = {}
         self.rebuild = Rebuild()
         self.drift = Drift(partition)
@@ -37,6 +38,8 @@ class Shard:
         self.touched: set[str] = set()  # Workers whose pool may have changed. Readers empty it.
 
     def apply(self, offset: int, event: WorkerEvent | Round) -> rules.Refusal:
+        at = event.at
+        self.latest_at = max(self.latest_at, at)
         if type(event) is Round:
             return self._round(offset, event)
         event = cast(WorkerEvent, event)
@@ -45,21 +48,14 @@ class Shard:
         pool = self.pools.get(name)
         if pool is None:
             pool = self.pools[name] = Pool(Worker(), {}, self.counts)
+        # The live fold. Drift makes the call to the rules, to see the pool before and after.
         refusal = self.drift.apply(offset, event, pool)
         if pool.moved or type(event) is not Rusage:  # Most ticks stay within their reservations.
             pool.moved = False
             self.touched.add(name)
             if pool.worker.declared is not None:
-                self._note_overloads(name, pool, offset, event.at)
+                self._note_overloads(name, pool, offset, at)
         return refusal
-
-    @property
-    def latest_at(self) -> int:
-        """The latest time of any event folded."""
-        rounds = [micros(max(self.rounds)[0])] if self.rounds else []
-        return max(
-            [*rounds, *[pool.worker.latest_at for pool in self.pools.values()]], default=NEVER
-        )
 
     def _note_overloads(self, name: str, pool: Pool, offset: int, at: int) -> None:
         over = pool.overloaded()

@@ -27,7 +27,7 @@ MAX_RECORD_BYTES: Final = 1_000_000  # Under Kafka's default limit, with room fo
 
 _MAGIC: Final = b"\xc3\x01"
 HEADER_BYTES: Final = 10
-# Random, so that no record can hold it. Finding it before each of several joined records proves
+# Random, so that no record can hold it. Finding it after each of several joined records proves
 # that none was read short or long.
 _SEPARATOR: Final = os.urandom(16)
 _LISTS: Final[Mapping[str, Any]] = {
@@ -92,9 +92,9 @@ def _for_reading(definition: Any) -> Any:
 
 
 def _array_of(record: Any) -> Any:
-    """What whole records read as when they are joined, each after the separator."""
-    start = {"type": "fixed", "name": "Start", "size": len(_SEPARATOR) + HEADER_BYTES}
-    record["fields"].insert(0, {"name": "_start", "type": start})
+    """What joined records read as: each one's fields, the separator, and the next one's header."""
+    joint = {"type": "fixed", "name": "Joint", "size": len(_SEPARATOR) + HEADER_BYTES}
+    record["fields"].append({"name": "_joint", "type": joint})
     # fastavro would parse a bare array's schema again at each call.
     array = {"type": "array", "items": record}
     return {"type": "record", "name": "Joined", "fields": [{"name": "all", "type": array}]}
@@ -138,7 +138,8 @@ def unpack(record: bytes | None) -> tuple[str, Any]:
         fields = fastavro.schemaless_reader(buffer, schema.for_reading)
     except _DAMAGE as error:
         raise InvalidEvent(
-            f"the {schema.name} record is cut short or damaged ({error!r:.100})", "undecodable"
+            f"the {schema.name} record is cut short or damaged ({type(error).__name__})",
+            "undecodable",
         ) from None
     if extra := len(record) - buffer.tell():
         raise InvalidEvent(f"{extra} bytes follow the {schema.name} record", "undecodable")
@@ -187,12 +188,13 @@ def decode_alike(records: list[bytes]) -> list[Event] | None:
         return None
     buffer = BytesIO()
     fastavro.schemaless_writer(buffer, "long", len(records))
-    size = buffer.tell() + buffer.write(_SEPARATOR + _SEPARATOR.join(records) + b"\0")
+    joined = _SEPARATOR.join([*records, schema.header])[HEADER_BYTES:]
+    size = buffer.tell() + buffer.write(joined + b"\0")
     buffer.seek(0)
     try:
         read = cast(Any, fastavro.schemaless_reader(buffer, schema.for_reading_many))["all"]
-        starts = [fields.pop("_start") for fields in read]
-        whole = buffer.tell() == size and starts == [_SEPARATOR + schema.header] * len(records)
+        joints = [fields.pop("_joint") for fields in read]
+        whole = buffer.tell() == size and joints == [_SEPARATOR + schema.header] * len(records)
         return msgspec.convert(read, _LISTS[schema.name]) if whole else None
     except (*_DAMAGE, msgspec.ValidationError):
         return None

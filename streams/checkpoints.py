@@ -10,7 +10,7 @@ import hashlib
 import logging
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from io import BytesIO
 from typing import Final, NamedTuple, Protocol
 
@@ -164,13 +164,14 @@ def manifests(partition: int, records: Mapping[bytes, bytes]) -> Iterator[Manife
 
 def unpack(partition: int, manifest: Manifest, chunks: Mapping[bytes, bytes]) -> Shard | None:
     whole = b"".join(chunks.get(key, b"") for key in chunk_keys(partition, manifest))
-    if hashlib.sha256(whole).digest() != manifest.sha256:
-        key = manifest_key(partition, manifest)
-        logger.warning("Passing over checkpoint %s: it is damaged.", key.decode())
-        return None
-    shard = _restore(partition, BytesIO(zstd.decompress(whole)))
-    shard.offset = manifest.offset
-    return shard
+    if hashlib.sha256(whole).digest() == manifest.sha256:
+        with suppress(msgspec.DecodeError):
+            shard = _restore(partition, BytesIO(zstd.decompress(whole)))
+            shard.offset, shard.latest_at = manifest.offset, manifest.latest_at
+            return shard
+    key = manifest_key(partition, manifest)
+    logger.warning("Passing over checkpoint %s: it is damaged.", key.decode())
+    return None
 
 
 async def foreign(log: Log, marks: Mapping[int, Mark], ends: Mapping[int, int]) -> list[int]:

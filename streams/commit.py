@@ -44,8 +44,9 @@ class Committer:
     async def commit(self) -> None:
         for held in list(self._node.held.values()):
             await self._publish(held)
-            await self._write_milestones(held)
             await self._save(held)
+        for held in list(self._node.held.values()):  # Last, as they can be done without.
+            await self._write_milestones(held)
 
     async def _publish(self, held: Holding) -> float:
         node, shard = self._node, held.shard

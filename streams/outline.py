@@ -26,8 +26,8 @@ class Outline:
             earliest = min(earliest, event.at)
             if type(event) is Round:
                 least, greatest = min(least, event.round), max(greatest, event.round)
-        if batch.rejected:  # They are counted whatever the time asked about.
-            earliest = 0
+        if batch.rejected:  # They count at any moment, and a later release may read them.
+            earliest, least, greatest = 0, MIN_LONG, MAX_LONG
         while batch.end > self.size * _MOST_STRETCHES:
             pairs = zip(self.stretches[::2], [*self.stretches[1::2], _EMPTY])
             self.size, self.stretches = 2 * self.size, [_join(one, other) for one, other in pairs]

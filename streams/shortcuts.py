@@ -1,4 +1,4 @@
-"""What the stream workers' checkpoints spare a replay. An answer is the same without them."""
+"""What the stream workers' checkpoints spare a replay. Its rows are the same without them."""
 
 from collections.abc import Mapping
 

@@ -31,6 +31,7 @@ from resledger.streams.records import partition_of
 Progress = Callable[[float], None]  # Told what share of a pass is done, from 0 to 1.
 
 _BATCH_EVENTS: Final = 200
+_LEAST_GAP: Final = 2000  # Reading through a shorter one is quicker than starting to read again.
 
 
 class Source(Protocol):
@@ -84,7 +85,11 @@ class LogSource:
         for gap in self._gaps.get(partition, ()):
             spans.append(range(start, min(gap.start, end)))
             start = max(start, gap.stop)
-        return [span for span in (*spans, range(start, end)) if span]
+        joined: list[range] = []
+        for span in filter(None, (*spans, range(start, end))):
+            near = joined and span.start - joined[-1].stop < _LEAST_GAP
+            joined.append(range(joined.pop().start, span.stop) if near else span)
+        return joined
 
 
 class FileSource:

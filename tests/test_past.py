@@ -24,7 +24,7 @@ from resledger.streams.replay import Moment
 from resledger.streams.source import open_source
 from resledger.streams.sources.simulator import Workload, simulate
 
-from support import ask, output, run
+from support import ask, event, output, run
 
 SHAPE = Workload(workers=50, steps=1900, jobs_per_worker=1, burst_chance=0)
 EVENTS = list(simulate(SHAPE, seed=3))
@@ -89,6 +89,21 @@ async def test_what_is_dated_after_the_moment_is_not_read(embedded_log, workers)
     with closing(sqlite3.connect(embedded_log)) as db, db:
         db.execute("DELETE FROM events WHERE offset BETWEEN 3000 AND 8000")
     assert [ask(command, embedded_log, *moment) for command, *moment in questions] == before
+
+
+async def test_a_checkpoint_knows_its_latest_time_after_that_round_is_no_longer_kept(
+    embedded_log, workers
+):
+    events = [
+        event("worker_declared", 1, capacity={"cpu": 8}),
+        event("worker_status", 2, status="REMOVED"),
+        event("round", 90_000, round=0),  # Forgets the worker, but not as of any time before.
+        *(event("round", 10 + number, round=number) for number in range(1, 1002)),
+        event("worker_status", 2000, status="OK"),
+    ]
+    async with Producer(embedded_log) as producer:
+        await fold_all(embedded_log, workers, await producer.publish(*events))
+    assert ask("pools", embedded_log, "--at", 3000)[0]["capacity"] == {"cpu": 8}
 
 
 class Shelf(dict):

@@ -136,12 +136,19 @@ def test_a_record_reads_the_same_whatever_records_are_beside_it(events, random):
         records[at] = random.choice(
             [
                 record[:cut],
-                record + b"\0",
+                record + random.choice([b"\0", b"\x80"]),
                 record + record,
                 record[:cut] + b"\x7e" + record[cut + 1 :],
             ]
         )
     assert read_together(records) == [read_together([record])[0] for record in records]
+
+
+@pytest.mark.parametrize("before", [[], [STATUS]])
+def test_no_byte_may_follow_the_last_record_of_a_batch(before):
+    for byte in range(256):
+        refusal = read_together([*before, STATUS + bytes([byte])])[-1]
+        assert refusal == "1 bytes follow the worker_status record"
 
 
 @pytest.mark.parametrize("swallowed", range(64))
