@@ -145,4 +145,6 @@ def stop_on_signal() -> asyncio.Event:
 
 def exit_on_sigterm() -> None:
     """Unwind as for Ctrl-C, so that the processes that this one started are stopped too."""
+    # A shell has its background jobs ignore SIGINT.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))

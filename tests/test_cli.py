@@ -30,8 +30,10 @@ def test_the_demo_shows_the_scheduler_drifting_while_the_ledger_holds(request, a
 @pytest.mark.usefixtures("can_launch_kafka")
 def test_the_local_broker_keeps_its_topics_between_runs(tmp_path):
     command = [*RESLEDGER, "kafka", "--port", "0", "--data", tmp_path]
+    in_background = ["sh", "-c", 'trap "" INT; exec "$@"', "sh", *command]
     for first in True, False:
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as kafka:
+        started = command if first else in_background
+        with subprocess.Popen(started, stdout=subprocess.PIPE, text=True) as kafka:
             try:
                 log = kafka.stdout.readline().split()[4].replace("NAMESPACE,", "mine")
                 assert log.startswith("kafka://127.0.0.1:")
