@@ -41,7 +41,7 @@ from resledger.streams.sources.simulator import DEFAULT_START, STEP, Workload, s
 
 from rig import CALM, await_line, caught_up, fill, mebibytes, running, seconds_for, worker
 
-HALF_LOAD = 50_000  # Events a second.
+LOADS = 23_000, 46_000  # Events a second: a quarter and a half of what a worker can fold.
 BARE_SERVER = """
 import sys
 from aiohttp import web
@@ -200,13 +200,19 @@ async def feed(log, per_second):
 
 
 async def latency(log, scratch, events):
+    for per_second in LOADS:
+        async for figures in under_load(f"{log}-{per_second}", per_second):
+            yield figures
+
+
+async def under_load(log, per_second):
     server = parse_log(log).servers[0]
     with (
         worker(log) as (_, url),
         running([sys.executable, "-u", "-c", BARE_SERVER, port := free_port()]) as bare,
     ):
         await_line(bare, "Running")
-        load = asyncio.create_task(feed(log, HALF_LOAD))
+        load = asyncio.create_task(feed(log, per_second))
         await asyncio.sleep(8)
         async with (
             Producer(log) as producer,
@@ -214,8 +220,8 @@ async def latency(log, scratch, events):
             AIOKafkaProducer(bootstrap_servers=server, enable_idempotence=True) as sender,
             AIOKafkaConsumer(bootstrap_servers=server, auto_offset_reset="earliest") as receiver,
         ):
-            await sender.send_and_wait("bare", b"first")
-            receiver.assign([TopicPartition("bare", 0)])
+            await sender.send_and_wait(topic := f"bare-{per_second}", b"first")
+            receiver.assign([TopicPartition(topic, 0)])
             await receiver.getone()
 
             async def ours(number):
@@ -223,11 +229,11 @@ async def latency(log, scratch, events):
                 await client.row(POOLS, "n0007", min_position=position)
 
             async def theirs(number):
-                await sender.send_and_wait("bare", b"x" * 40)
+                await sender.send_and_wait(topic, b"x" * 40)
                 await receiver.getone()
 
             yield (
-                f"at {HALF_LOAD:,} events/s, p99 ms: publish to visible, bare round trip",
+                f"at {per_second:,} events/s, p99 ms: publish to visible, bare round trip",
                 await p99(ours),
                 await p99(theirs),
             )

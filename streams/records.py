@@ -27,7 +27,7 @@ def partition_of(worker: str, partitions: int) -> int:
     return 0 if partitions == 1 else _hash(worker) % partitions
 
 
-@lru_cache(maxsize=1 << 18)
+@lru_cache(maxsize=1 << 17)
 def _hash(worker: str) -> int:
     from aiokafka.partitioner import murmur2
 
