@@ -80,7 +80,7 @@ async def _run(address: LogAddress, partitions: int | None, asked: dict[str, Any
     if isinstance(address, Kafka):
         from resledger.streams.faust_app import run_in_group as run
     if not is_compiled():
-        logger.warning("This is plain Python. Installed with a C compiler, it folds twice as fast.")
+        logger.warning("This is plain Python. Installed with a C compiler, it folds faster.")
     async with open_log(address, write=True, partitions=partitions) as log:
         logger.info("Folding %s. The page and the API are at %s", address, settings.url)
         await run(log, settings, partial(add_routes, access=access), options.stop_on_signal())
