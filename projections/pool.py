@@ -40,6 +40,7 @@ class Pool(Books):
             self._book_distinct(self._holders, job, 1)
 
     def release(self, job: Job) -> None:
+        # Not `charge` with a sign: compiled, multiplying a negative takes the slow path.
         for hold in job.holds:
             self.shift(hold.resource, -hold.charge(), -hold.reservation())
         if self._holders is not None:
@@ -66,7 +67,10 @@ class Pool(Books):
         return 0 if both is None else both.charged if basis == "charged" else both.reserved
 
     def figures(self, basis: Basis) -> dict[str, int]:
-        return {name: n for name in self._sums.by_resource if (n := self.figure(basis, name))}
+        if basis == "distinct":
+            self._count_devices()
+            return self._distinct.copy()
+        return self.in_use if basis == "charged" else self.reserved
 
     def overloaded(self) -> list[str]:
         """What is only ever sampled, and never declared or reserved, has no limit."""

@@ -196,6 +196,15 @@ def test_explain_marks_the_culprit_and_the_skipped_ticks(log):
         assert wanted in lines
 
 
+def test_explain_shows_the_figure_that_a_report_was_compared_with(tmp_path):
+    events = [
+        event("job_started", 1, job="a", reserved={"gpu": 0}, devices={"gpu": ["0"]}),
+        event("pool_reported", 2, in_use={"gpu": 1}, basis="distinct"),
+    ]
+    timeline = ask("explain", write(tmp_path / "log.jsonl", events), "n1")["timeline"]
+    assert timeline[-1]["ledger"] == {"gpu": 1}
+
+
 def test_explain_a_moment_or_a_job():
     def offsets(source, *arguments):
         return [step["offset"] for step in ask("explain", source, "n1", *arguments)["timeline"]]
