@@ -255,7 +255,7 @@ _UNEXPLAINED: Final = Explanation("unexplained", None, None)
 def _gauge_pool(gauges: list[Gauge], event: WorkerEvent, pool: Pool) -> None:
     for gauge in gauges:
         figure = pool.figure(gauge.basis, gauge.resource)
-        if type(event) is WorkerStatus and gauge.recent[-1].frozen != pool.worker.frozen:
+        if type(event) is WorkerStatus and gauge.frozen != pool.worker.frozen:
             gauge.plot(Point(event.at, saturate(figure), None, pool.worker.frozen))
         if figure < gauge.low:
             gauge.low = figure

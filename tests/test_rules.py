@@ -2,7 +2,7 @@
 
 import pytest
 
-from resledger.projections import COUNTS, JOBS, POOLS, ROUNDS, Ledger
+from resledger.projections import COUNTS, HISTORY, JOBS, POOLS, ROUNDS, Ledger
 from resledger.schemas import InvalidEvent, JobStarted
 
 from support import event
@@ -103,3 +103,17 @@ def test_sums_pass_a_long_exactly():
 def test_folding_in_memory_checks_events_as_a_log_does():
     with pytest.raises(InvalidEvent, match="reserved"):
         Ledger().fold([JobStarted(1, "n1", "a", {"cpu": 1.5})])
+
+
+def test_history_keeps_the_last_24_reports_and_freezes_exactly():
+    figures = [*range(28), -(2**63), 2**63 - 1, 0]
+    reports = [event("pool_reported", 11 + n, in_use={"mem": one}) for n, one in enumerate(figures)]
+    agreeing = [event("pool_reported", 50 + n, in_use={"mem": 5}) for n in range(30)]
+    freeze = event("worker_status", 90, status="RECONCILING")
+
+    def points(*events):
+        rows = Ledger().fold([START, *events]).rows(HISTORY)
+        return [(row.ledger, row.reported, row.frozen) for row in rows]
+
+    assert points(*agreeing, freeze) == [(5, 5, False)] * 23 + [(5, None, True)]
+    assert points(*reports)[-3:] == [(5, figure, False) for figure in figures[-3:]]
