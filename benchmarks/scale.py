@@ -14,6 +14,7 @@ from tempfile import TemporaryDirectory
 import aiohttp
 import click
 import msgspec
+import psutil
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
 
 from resledger.api import Client
@@ -41,7 +42,7 @@ from resledger.streams.sources.simulator import DEFAULT_START, STEP, Workload, s
 
 from rig import CALM, await_line, caught_up, fill, mebibytes, running, seconds_for, worker
 
-LOADS = 23_000, 46_000  # Events a second: a quarter and a half of what a worker can fold.
+LOADS = 23_000, 46_000  # Events a second: a quarter and a half of the rate on a backlog.
 BARE_SERVER = """
 import sys
 from aiohttp import web
@@ -208,12 +209,14 @@ async def latency(log, scratch, events):
 async def under_load(log, per_second):
     server = parse_log(log).servers[0]
     with (
-        worker(log) as (_, url),
+        worker(log) as (process, url),
         running([sys.executable, "-u", "-c", BARE_SERVER, port := free_port()]) as bare,
     ):
         await_line(bare, "Running")
         load = asyncio.create_task(feed(log, per_second))
         await asyncio.sleep(8)
+        busy = await asyncio.to_thread(psutil.Process(process.pid).cpu_percent, 5)
+        yield f"at {per_second:,} events/s, percent of a core that the worker uses", busy
         async with (
             Producer(log) as producer,
             Client(url) as client,
@@ -233,7 +236,7 @@ async def under_load(log, per_second):
                 await receiver.getone()
 
             yield (
-                f"at {per_second:,} events/s, p99 ms: publish to visible, bare round trip",
+                "and p99 ms: publish to visible, bare round trip",
                 await p99(ours),
                 await p99(theirs),
             )

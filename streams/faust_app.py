@@ -3,7 +3,7 @@
 Faust runs the consumer group, the checkpoint Table and the web server. It spends four asyncio
 tasks on each record, so the events topic stays off that path: the group is assigned partitions
 of an empty control topic, and a plain consumer reads the same partitions of the events topic
-and hands whole batches to the fold agent. Offsets live in checkpoints, never in Faust's commits.
+and hands its backlog to the fold agent. Offsets live in checkpoints, never in Faust's commits.
 """
 
 import asyncio
@@ -19,10 +19,11 @@ from faust.web.base import BlueprintManager
 from resledger.schemas.errors import LedgerError, Unreachable
 from resledger.streams import checkpoints, kafka_group
 from resledger.streams.address import Kafka
+from resledger.streams.backlog import Backlog
 from resledger.streams.commit import Committer
 from resledger.streams.kafka_client import patiently, plain_errors, security
 from resledger.streams.kafka_log import KafkaLog
-from resledger.streams.log import Batch, Log
+from resledger.streams.log import Log
 from resledger.streams.node import Node
 from resledger.streams.tasks import first_to_end
 from resledger.streams.worker import AddRoutes, Settings, work
@@ -70,14 +71,14 @@ class _Member:
         self._changelog = address.topic("checkpoints")
         self._working: asyncio.Task[None] | None = None
         self._leaving = False
-        self._batches = app.channel()
+        self._backlogs = app.channel()
         raw = {"key_type": bytes, "value_type": bytes, "partitions": node.log.partitions}
         changelog = app.topic(self._changelog, acks=False, allow_empty=True, **raw)
         table = app.Table("checkpoints", changelog_topic=changelog, recovery_buffer_size=8, **raw)
         self._shelf = _TableShelf(table, address)
         self.committer = Committer(node, self._shelf)
         app.agent(app.topic(self._control, **raw), name="membership")(self._membership)
-        app.agent(self._batches, name="fold")(self._fold)
+        app.agent(self._backlogs, name="fold")(self._fold)
         app.on_partitions_revoked.connect(self._on_revoked)
         table.on_recover(self._on_recovered)
 
@@ -127,23 +128,23 @@ class _Member:
                 node.suspend()
                 await asyncio.sleep(2)
 
-    async def _hand_over(self, batch: Batch) -> None:
+    async def _hand_over(self, backlog: Backlog) -> None:
         # Faust logs an agent's failure and carries on. So the agent sends back its task, which
         # brings a failure to the reader, and a rebalance's cancellation to the fold.
         folding: asyncio.Future[asyncio.Task[None]] = asyncio.Future()
         try:
             while not folding.done():  # Faust empties its channels when a rebalance ends.
-                await self._batches.put((batch, folding))
+                await self._backlogs.put((backlog, folding))
                 await asyncio.wait([folding], timeout=0.2)
             await folding.result()
         finally:
             if not folding.cancel() and not folding.cancelled():
                 folding.result().cancel()
 
-    async def _fold(self, batches: Any) -> None:
-        async for batch, folding in batches:
+    async def _fold(self, backlogs: Any) -> None:
+        async for backlog, folding in backlogs:
             if not folding.done():
-                folding.set_result(asyncio.create_task(self._node.fold(batch)))
+                folding.set_result(asyncio.create_task(self._node.fold(backlog)))
 
     async def _membership(self, nothing: Any) -> None:
         # Polling is what brings the group's errors to Faust. Nothing is ever sent here.

@@ -13,6 +13,7 @@ from resledger.projections.shard import Shard
 from resledger.projections.topology import Topology
 from resledger.schemas.errors import LedgerError, Unavailable
 from resledger.streams import checkpoints, registry
+from resledger.streams.backlog import Backlog
 from resledger.streams.batches import Decoded, decode, fold_batch
 from resledger.streams.checkpoints import Checkpoint, Mark, Shelf
 from resledger.streams.log import Batch, Log
@@ -44,6 +45,7 @@ class Node:
         self.held: dict[int, Holding] = {}
         self.owners: Mapping[int, str] = {}  # The addresses of other workers, by partition.
         self.outcomes: Counter[str] = Counter()  # Of what this process has folded.
+        self.awaited: Counter[int] = Counter()  # How many queries wait for each partition.
         self.paused: str | None = None  # Why, while the fold waits for a Schema Registry.
         self.busy = asyncio.Lock()  # Held by the fold, and by whatever needs it to stand still.
         self._restored_at = Position()  # A partition is served once it has been folded this far.
@@ -108,12 +110,17 @@ class Node:
         """None until it has folded a record."""
         return held.last and Checkpoint(held.shard, self.log.partitions, held.last, held.outline)
 
-    async def fold(self, batch: Batch) -> None:
-        for piece in batch.pieces():
-            await self._decode_and_fold(piece)
+    async def fold(self, backlog: Backlog) -> None:
+        """Until the backlog is empty."""
+        while batch := backlog.take(self.awaited):
+            for piece in batch.pieces():
+                await self._decode_and_fold(piece)
+            await self._take_milestone(batch.partition)
+
+    async def _take_milestone(self, partition: int) -> None:
         async with self.busy:
-            if (held := self.held.get(batch.partition)) and (present := self.checkpoint(held)):
-                log_end = max(batch.end, self._restored_at.get(batch.partition, 0))
+            if (held := self.held.get(partition)) and (present := self.checkpoint(held)):
+                log_end = max(held.shard.offset, self._restored_at.get(partition, 0))
                 await held.milestones.take_if_due(present, log_end)
 
     async def _decode_and_fold(self, batch: Batch) -> None:
@@ -166,12 +173,16 @@ class Node:
     async def reach(self, wanted: Mapping[int, int], seconds: float) -> None:
         """Wait until each of these partitions is restored, and folded up to its offset."""
         if obstacle := self.obstacle(wanted):
+            behind = Counter(p for p, offset in wanted.items() if self.obstacle({p: offset}))
+            self.awaited += behind
             try:
                 async with asyncio.timeout(seconds):
                     while obstacle := self.obstacle(wanted):
                         await self._advanced.wait()
             except TimeoutError:
                 raise Unavailable(obstacle) from None
+            finally:
+                self.awaited -= behind
 
     def obstacle(self, wanted: Mapping[int, int]) -> str | None:
         """Why this worker cannot answer for these partitions up to these offsets, if it cannot."""

@@ -14,9 +14,10 @@ from resledger.schemas.errors import LedgerError
 from resledger.schemas.events import Round
 from resledger.schemas.times import SECOND, Micros, now
 from resledger.streams.address import Embedded
+from resledger.streams.backlog import Backlog
 from resledger.streams.commit import Committer
 from resledger.streams.embedded_log import worker_lock
-from resledger.streams.log import Batch, Log
+from resledger.streams.log import Log
 from resledger.streams.node import Node
 from resledger.streams.records import to_messages
 from resledger.streams.tasks import first_to_end
@@ -53,16 +54,21 @@ def claim_port(host: str, port: int) -> int:
 
 
 async def work(
-    node: Node, fold: Callable[[Batch], Awaitable[None]], committer: Committer, settings: Settings
+    node: Node, fold: Callable[[Backlog], Awaitable[None]], committer: Committer, settings: Settings
 ) -> None:
     """Fold, commit and mark rounds for the node's partitions, until cancelled."""
+    backlog = Backlog()
 
     async def read() -> None:
         async with aclosing(node.batches()) as batches:
             async for batch in batches:
-                await fold(batch)
+                await backlog.put(batch)
 
-    duties = [read(), committer.run(settings.checkpoint_seconds)]
+    async def keep_folding() -> None:
+        while await backlog.filled.wait():
+            await fold(backlog)
+
+    duties = [read(), keep_folding(), committer.run(settings.checkpoint_seconds)]
     if settings.round_seconds and 0 in node.held:
         duties.append(_mark_rounds(node.log, round(settings.round_seconds * SECOND)))
     await first_to_end(*duties)
