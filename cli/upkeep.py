@@ -9,6 +9,7 @@ import msgspec
 from resledger.cli import options
 from resledger.cli.audit import DRIFT_FOUND
 from resledger.cli.output import print_rows, printable
+from resledger.cli.sources import connect
 from resledger.schemas import avro
 from resledger.schemas.errors import BadInput
 from resledger.schemas.rows import Rejected
@@ -45,11 +46,10 @@ def verify(address: LogAddress, service: Service) -> int:
 
 
 async def _verify(address: LogAddress, service: Service) -> int:
-    from resledger.api.client import Client
     from resledger.api.verify import verify
 
     with options.progress_bar("Replaying") as progress:
-        async with open_log(address) as log, Client(service.url) as client:
+        async with open_log(address) as log, connect(service) as client:
             await client.tables()  # Fails before the replay if the service is not there.
             verdict = await verify(LogSource(log, await log.ends(), progress), client)
     if verdict.difference is None:

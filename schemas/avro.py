@@ -16,9 +16,7 @@ from typing import Any, Final, NamedTuple, cast
 
 import fastavro
 import msgspec
-from fastavro.read import LOGICAL_READERS
 from fastavro.schema import fingerprint, to_parsing_canonical_form
-from fastavro.write import LOGICAL_WRITERS
 
 from resledger.schemas.errors import InvalidEvent
 from resledger.schemas.events import EVENT_TYPES, TYPE_NAMES, Event, from_fields
@@ -34,10 +32,6 @@ _LISTS: Final[Mapping[str, Any]] = {
     name: GenericAlias(list, kind) for name, kind in EVENT_TYPES.items()
 }
 _DAMAGE: Final = (EOFError, LookupError, ValueError, OverflowError)
-
-# Sums can pass 2^63 and a checkpoint must keep them exact, so it writes them as digits.
-LOGICAL_WRITERS["string-whole-number"] = lambda number, *_: str(number)
-LOGICAL_READERS["string-whole-number"] = lambda digits, *_: int(digits)
 
 
 class Schema(NamedTuple):

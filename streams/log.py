@@ -10,7 +10,8 @@ from resledger.streams.position import Position
 # The topics that workers write. Each keeps the latest value of a key.
 Output = Literal["pools", "drift", "rejected", "checkpoints", "milestones"]
 
-_PIECE_RECORDS: Final = 200
+# So few that their events are still in the processor's cache when they are folded.
+PIECE_RECORDS: Final = 200
 
 
 class Record(Protocol):
@@ -34,9 +35,8 @@ class Batch(NamedTuple):
     end: int  # Past the last record, and past any transaction markers that follow it.
 
     def pieces(self) -> Iterator["Batch"]:
-        """Each so small that its events are still in the processor's cache when they are folded."""
         records, start = self.records, 0
-        for end in range(_PIECE_RECORDS, len(records), _PIECE_RECORDS):
+        for end in range(PIECE_RECORDS, len(records), PIECE_RECORDS):
             yield Batch(self.partition, records[start:end], records[end].offset)
             start = end
         yield Batch(self.partition, records[start:], self.end)

@@ -12,9 +12,7 @@ from resledger.streams import checkpoints
 from resledger.streams.checkpoints import Checkpoint, Manifest, Shelf
 from resledger.streams.log import Log
 
-_PER_LOG: Final = (
-    50  # A query then folds about a fiftieth of the log. Up to twice as many are kept.
-)
+_PER_LOG: Final = 50  # So a query folds about a fiftieth of the log. Up to 100 are kept.
 _LEAST_RECORDS: Final = 30_000  # Fewer are folded before a milestone could be fetched.
 _RECORDS_PER_JOB: Final = 16  # So that taking them costs the fold a few percent at most.
 

@@ -24,13 +24,12 @@ from resledger.schemas.events import Event, TopologyEvent
 from resledger.streams import files
 from resledger.streams.address import EventsFile, SourceAddress
 from resledger.streams.batches import Decoded, decode
-from resledger.streams.log import Log, open_log
+from resledger.streams.log import PIECE_RECORDS, Log, open_log
 from resledger.streams.position import Position
 from resledger.streams.records import partition_of
 
 Progress = Callable[[float], None]  # Told what share of a pass is done, from 0 to 1.
 
-_BATCH_EVENTS: Final = 200
 _LEAST_GAP: Final = 2000  # Reading through a shorter one is quicker than starting to read again.
 
 
@@ -115,7 +114,7 @@ class FileSource:
         read = files.read_avro if self._address.is_avro else files.read_jsonl
         try:
             for count, numbered in enumerate(read(self._stream)):
-                if self._progress and not count % _BATCH_EVENTS:
+                if self._progress and not count % PIECE_RECORDS:
                     self._progress(min(1, self._stream.tell() / self._size))
                 yield numbered
         except BadInput as error:
@@ -124,7 +123,7 @@ class FileSource:
     async def read(self, workers: Collection[str] | None = None) -> AsyncGenerator[Decoded, None]:
         ends = {0: 0, TOPOLOGY: 0}
         numbered = self.numbered()
-        while chunk := list(islice(numbered, _BATCH_EVENTS)):
+        while chunk := list(islice(numbered, PIECE_RECORDS)):
             lanes: dict[int, list[tuple[int, Event]]] = {0: [], TOPOLOGY: []}
             for _, event in chunk:
                 worker = getattr(event, "worker", None)
