@@ -11,7 +11,7 @@ from setuptools.errors import CCompilerError, ExecError, PlatformError
 
 COMPILED = {
     "schemas": "avro",
-    "projections": "clues drift facts faults pool rebuild rules shard snapshot sums",
+    "projections": "clues drift facts faults history pool rebuild rules shard snapshot sums",
     "streams": "batches outline records",
 }
 

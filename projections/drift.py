@@ -7,9 +7,9 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Final, Protocol, final
 
-from resledger.projections import clues, rules
+from resledger.projections import clues, history, rules
 from resledger.projections.causes import Case, explain
-from resledger.projections.evidence import Gauge, Point, Reading, Run, Suspect, Trail
+from resledger.projections.evidence import Gauge, Reading, Run, Suspect, Trail
 from resledger.projections.pool import Pool
 from resledger.schemas.events import (
     MAX_LONG,
@@ -19,7 +19,6 @@ from resledger.schemas.events import (
     Rusage,
     WorkerEvent,
     WorkerStatus,
-    saturate,
 )
 from resledger.schemas.rows import Episode, EventRef, Explanation
 from resledger.schemas.times import as_datetime
@@ -180,12 +179,13 @@ class Drift:
     def _compare(self, offset: int, report: PoolReported, pool: Pool, watch: Watch) -> None:
         if self.auditor:
             self.auditor.on_compared(report)
-        differences = {
-            name: told - pool.figure(report.basis, name) for name, told in report.in_use.items()
-        }
-        gauges = {gauge.resource: gauge for gauge in watch.gauges if gauge.basis == report.basis}
-        if report.basis == "charged":
-            previous = max((gauge.last.offset for gauge in gauges.values()), default=-1)
+        at, basis = report.at, report.basis
+        differences = {name: n - pool.figure(basis, name) for name, n in report.in_use.items()}
+        gauges = {gauge.resource: gauge for gauge in watch.gauges if gauge.basis == basis}
+        if basis == "charged":
+            previous = -1
+            for one in gauges.values():
+                previous = max(previous, one.last.offset)
             clues.note_report(watch.trail, offset, previous, pool, not any(differences.values()))
         for resource, reported in report.in_use.items():
             gauge = gauges.get(resource)
@@ -194,15 +194,15 @@ class Drift:
                 pool.counts["ignored-figure-too-many"] += 1
                 continue
             if gauge is None:
-                watch.gauges.append(gauge := Gauge(resource, report.basis, Reading(-1, {})))
+                watch.gauges.append(gauge := Gauge(resource, basis, Reading(-1, {})))
             reading = Reading(offset, differences, beyond_lag, reported == MAX_LONG)
             if gauge.run or differences[resource]:
                 self._follow_run(report, watch, gauge, reading)
             gauge.earlier, gauge.last = gauge.last.offset, reading
-            gauge.low = gauge.high = reported - differences[resource]
-            gauge.reported, gauge.reported_at = reported, report.at
+            gauge.low = gauge.high = figure = reported - differences[resource]
+            gauge.reported, gauge.reported_at = reported, at
             gauge.reports += 1
-            gauge.plot(Point(report.at, saturate(gauge.low), reported, pool.worker.frozen))
+            history.plot(gauge, at, figure, reported, pool.worker.frozen)
         if watch.trail.clues:
             watch.trail.forget(min(map(_needed_after, watch.gauges), default=-1))
 
@@ -256,7 +256,7 @@ def _gauge_pool(gauges: list[Gauge], event: WorkerEvent, pool: Pool) -> None:
     for gauge in gauges:
         figure = pool.figure(gauge.basis, gauge.resource)
         if type(event) is WorkerStatus and gauge.frozen != pool.worker.frozen:
-            gauge.plot(Point(event.at, saturate(figure), None, pool.worker.frozen))
+            history.plot(gauge, event.at, figure, None, pool.worker.frozen)
         if figure < gauge.low:
             gauge.low = figure
         elif figure > gauge.high:

@@ -1,17 +1,11 @@
 """What drift detection remembers of a worker. `clues` and `drift` keep it up."""
 
-import struct
 from bisect import bisect_right
-from typing import Final
 
 from msgspec import Struct
 
 from resledger.schemas.events import Basis
 from resledger.schemas.rows import Cause
-
-_RECENT_POINTS: Final = 24
-_POINTS_OF_AN_INCIDENT: Final = 96
-_PACKED: Final = struct.Struct("<qqq??x")  # Padded to three bytes, so its base64 compresses well.
 
 
 class Clue(Struct, frozen=True, gc=False, array_like=True):
@@ -87,17 +81,6 @@ class Run(Struct, gc=False):
         return self.reports > 1 and self.beyond_lag
 
 
-class Point(Struct, frozen=True, gc=False, array_like=True):
-    at: int
-    ledger: int
-    reported: int | None
-    frozen: bool
-
-    def pack(self) -> bytes:
-        told = self.reported is not None
-        return _PACKED.pack(self.at, self.ledger, self.reported or 0, told, self.frozen)
-
-
 class Gauge(Struct, gc=False):
     """The reports of one worker, resource and basis."""
 
@@ -112,26 +95,10 @@ class Gauge(Struct, gc=False):
     reports: int = 0
     unconfirmed: int = 0
     run: Run | None = None
+    # Points, as `history` packs them.
+    recent: bytes = b""
+    incident: bytes = b""  # The lead-up to its latest episode, and that episode's beginning.
     frozen: bool = False  # At its latest point.
-    packed: bytes = b""  # Its recent points. Every gauge has them, and as objects they are large.
-    incident: list[Point] = []  # The lead-up to its latest episode, and that episode's beginning.
-
-    def plot(self, point: Point) -> None:
-        self.packed += point.pack()
-        self.frozen = point.frozen
-        if self.run and self.run.is_episode:
-            if not self.incident or self.incident[-1].at < self.run.first_seen:
-                self.incident = self.recent
-            elif len(self.incident) < _POINTS_OF_AN_INCIDENT:
-                self.incident.append(point)
-        self.packed = self.packed[-_RECENT_POINTS * _PACKED.size :]
-
-    @property
-    def recent(self) -> list[Point]:
-        return [
-            Point(at, ledger, reported if told else None, frozen)
-            for at, ledger, reported, told, frozen in _PACKED.iter_unpack(self.packed)
-        ]
 
     @property
     def may_lag(self) -> bool:

@@ -8,6 +8,7 @@ from typing import Any, Final
 from resledger.projections.evidence import Gauge
 from resledger.projections.facts import NEVER
 from resledger.projections.findings import FINDINGS
+from resledger.projections.history import points
 from resledger.projections.pool import Pool
 from resledger.projections.query import Query, Table, names_from
 from resledger.projections.shard import Shard
@@ -78,15 +79,9 @@ def _gauges(shard: Shard, query: Query[Any]) -> Iterator[tuple[str, Gauge]]:
 
 def _history(shard: Shard, query: Query[HistoryRow], topology: Topology) -> Iterator[HistoryRow]:
     for name, gauge in _gauges(shard, query):
-        for at, point in sorted({one.at: one for one in (*gauge.incident, *gauge.recent)}.items()):
+        for at, ledger, reported, frozen in points(gauge):
             yield HistoryRow(
-                name,
-                gauge.resource,
-                gauge.basis,
-                as_datetime(at),
-                point.ledger,
-                point.reported,
-                point.frozen,
+                name, gauge.resource, gauge.basis, as_datetime(at), ledger, reported, frozen
             )
 
 

@@ -169,4 +169,4 @@ def check_date(event: Event, appended_at: int) -> None:
 
 def saturate(amount: int) -> int:
     """The nearest value that Avro's `long` holds."""
-    return max(MIN_LONG, min(amount, MAX_LONG))
+    return MIN_LONG if amount < MIN_LONG else MAX_LONG if amount > MAX_LONG else amount

@@ -117,3 +117,13 @@ def test_history_keeps_the_last_24_reports_and_freezes_exactly():
 
     assert points(*agreeing, freeze) == [(5, 5, False)] * 23 + [(5, None, True)]
     assert points(*reports)[-3:] == [(5, figure, False) for figure in figures[-3:]]
+
+
+def test_history_keeps_the_lead_up_and_beginning_of_the_latest_episode():
+    def times(*figures):
+        reports = [event("pool_reported", n, in_use={"mem": one}) for n, one in enumerate(figures)]
+        return [row.at.timestamp() for row in Ledger().fold(reports).rows(HISTORY)]
+
+    episode = [0] * 50 + [7] * 150  # Its second report confirms it.
+    assert times(*episode) == [*range(27, 123), *range(176, 200)]
+    assert times(*episode, *episode) == [*range(227, 323), *range(376, 400)]
