@@ -214,7 +214,8 @@ async def run_in_group(
 
         name, seconds = app.conf.broker_client_id, settings.session_seconds
         lease = kafka_group.keep_lease(node, address, name, seconds)
-        running = asyncio.ensure_future(first_to_end(run_faust(), lease))
+        admission = kafka_group.check_admission(node, address, seconds)
+        running = asyncio.ensure_future(first_to_end(run_faust(), lease, admission))
         try:
             await first_to_end(asyncio.shield(running), member.failed, stop.wait())
             await member.leave()

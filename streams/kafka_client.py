@@ -4,7 +4,7 @@ import asyncio
 import os
 import ssl
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import cache
 from typing import Any, Final
 
@@ -61,6 +61,12 @@ def _tls_context(authority: str | None, certificate: str | None, key: str | None
         named = ", ".join(filter(None, (authority, certificate, key)))
         raise BadInput(f"cannot load Kafka's TLS files ({named}): {error.strerror}") from None
     return context
+
+
+async def stop_client(client: Any) -> None:
+    """Without waiting long for a broker that is gone."""
+    with suppress(TimeoutError, KafkaError):
+        await asyncio.wait_for(client.stop(), 2)
 
 
 @contextmanager

@@ -7,17 +7,19 @@ from contextlib import suppress
 from typing import Final
 
 from aiokafka import AIOKafkaConsumer, TopicPartition
-from aiokafka.errors import KafkaError
+from aiokafka.errors import GroupAuthorizationFailedError, InvalidSessionTimeoutError, KafkaError
 
-from resledger.schemas.errors import Unreachable
+from resledger.projections.ledger import TOPOLOGY
+from resledger.schemas.errors import BadInput, LedgerError, Unreachable
 from resledger.streams import kafka_topics
 from resledger.streams.address import Kafka
-from resledger.streams.kafka_client import client_options, patiently
+from resledger.streams.kafka_client import client_options, patiently, stop_client
 from resledger.streams.node import Node
 
 logger = logging.getLogger(__name__)
 
 _CHECK_SECONDS: Final = 10
+_JOIN_SECONDS: Final = 5
 _PROGRESS_SECONDS: Final = 2
 
 
@@ -44,6 +46,33 @@ async def keep_lease(node: Node, address: Kafka, client_id: str, session_seconds
             logger.warning("Kafka does not answer. Queries get 503 until it does.")
             answering = False
         await asyncio.sleep(0.5)
+
+
+async def check_admission(node: Node, address: Kafka, session_seconds: float) -> None:
+    """Faust waits for ever when the broker refuses it, so a slow start asks the broker again."""
+    await asyncio.sleep(_JOIN_SECONDS)
+    if not node.owns(TOPOLOGY):
+        consumer = AIOKafkaConsumer(
+            address.topic("control"),
+            **client_options(address),
+            group_id=address.topic("admission"),
+            session_timeout_ms=round(session_seconds * 1000),
+            enable_auto_commit=False,
+        )
+        try:
+            await consumer.start()
+        except InvalidSessionTimeoutError:
+            raise BadInput(
+                f"the broker refuses a --session-timeout of {session_seconds:g} s: it must be from "
+                "the broker's group.min.session.timeout.ms (6 s by default) to its maximum"
+            ) from None
+        except GroupAuthorizationFailedError:
+            raise LedgerError(f"Kafka's ACLs must allow the groups {address.topic('*')}") from None
+        except KafkaError:
+            pass  # The lease reports an outage.
+        finally:
+            await stop_client(consumer)
+    await asyncio.Event().wait()
 
 
 async def keep_checking(node: Node, address: Kafka) -> None:
@@ -76,5 +105,4 @@ async def show_progress(node: Node, address: Kafka) -> None:
                 async with patiently(address):
                     await consumer.commit(offsets)
     finally:
-        with suppress(TimeoutError, KafkaError):
-            await asyncio.wait_for(consumer.stop(), 2)
+        await stop_client(consumer)

@@ -3,14 +3,13 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from typing import Any
 
 from aiokafka import AIOKafkaProducer
-from aiokafka.errors import KafkaError
 
 from resledger.streams.address import Kafka
-from resledger.streams.kafka_client import client_options, patiently
+from resledger.streams.kafka_client import client_options, patiently, stop_client
 from resledger.streams.kafka_topics import MAX_OUTPUT_BYTES
 from resledger.streams.log import Message
 from resledger.streams.position import Position
@@ -40,9 +39,7 @@ class Writer:
             raise
 
     async def stop(self) -> None:
-        # Callers have awaited their writes, so this waits only if the broker is gone.
-        with suppress(TimeoutError, KafkaError):
-            await asyncio.wait_for(self._producer.stop(), 2)
+        await stop_client(self._producer)  # Callers have awaited their writes.
 
     @asynccontextmanager
     async def transaction(self) -> AsyncIterator[None]:

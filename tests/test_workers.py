@@ -168,6 +168,11 @@ def test_it_listens_on_loopback_only(log, workers):
         socket.create_connection(("127.0.0.2", worker.port))
 
 
+def test_a_session_timeout_that_the_broker_refuses_is_a_clear_failure(kafka_log):
+    refused = run("worker", "--from", kafka_log, "--port", 0, "--session-timeout", 1, status=2)
+    assert "refuses a --session-timeout of 1 s" in refused.stderr
+
+
 def test_a_taken_port_is_a_clear_failure(embedded_log):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
