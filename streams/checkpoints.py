@@ -36,7 +36,6 @@ logger = logging.getLogger(__name__)
 # Raise it when the layout changes, or when the same log would now fold to another state.
 FORMAT: Final = 2
 _CHUNK_BYTES: Final = 900_000
-_MOST_CHUNKS: Final = 100_000
 _MANIFESTS: Final = (b"manifest", b"milestone")
 
 
@@ -112,7 +111,14 @@ def manifest_key(partition: int, manifest: Manifest) -> bytes:
 
 
 def manifest_record(partition: int, manifest: Manifest) -> dict[bytes, bytes]:
-    return {manifest_key(partition, manifest): avro.pack("checkpoint_manifest", asdict(manifest))}
+    return {manifest_key(partition, manifest): _sealed(manifest)}
+
+
+def _sealed(manifest: Manifest) -> bytes:
+    """With a checksum, because queries trust its times and outline without reading the chunks."""
+    fields = asdict(manifest)
+    checksum = zlib.crc32(avro.pack("checkpoint_manifest", fields))
+    return avro.pack("checkpoint_manifest", {**fields, "checksum": checksum})
 
 
 def save(checkpoint: Checkpoint) -> dict[bytes, bytes]:
@@ -156,10 +162,12 @@ def manifests(partition: int, records: Mapping[bytes, bytes]) -> Iterator[Manife
             manifest = msgspec.convert(avro.unpack(records[key])[1], Manifest)
         except (InvalidEvent, msgspec.ValidationError):
             manifest = None
-        if manifest and manifest.format == FORMAT and manifest.chunks <= _MOST_CHUNKS:
+        if manifest and manifest.format != FORMAT:
+            _pass_over(key, "has another format")
+        elif manifest and _sealed(manifest) == records[key]:
             yield manifest
         else:
-            logger.warning("Passing over checkpoint %s: it has another format.", key.decode())
+            _pass_over(key, "is damaged, or from a later release")
 
 
 def unpack(partition: int, manifest: Manifest, chunks: Mapping[bytes, bytes]) -> Shard | None:
@@ -169,9 +177,12 @@ def unpack(partition: int, manifest: Manifest, chunks: Mapping[bytes, bytes]) ->
             shard = _restore(partition, BytesIO(zstd.decompress(whole)))
             shard.offset, shard.latest_at = manifest.offset, manifest.latest_at
             return shard
-    key = manifest_key(partition, manifest)
-    logger.warning("Passing over checkpoint %s: it is damaged.", key.decode())
+    _pass_over(manifest_key(partition, manifest), "is damaged")
     return None
+
+
+def _pass_over(key: bytes, why: str) -> None:
+    logger.warning("Passing over checkpoint %s: it %s.", key.decode(errors="replace"), why)
 
 
 async def foreign(log: Log, marks: Mapping[int, Mark], ends: Mapping[int, int]) -> list[int]:

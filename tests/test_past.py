@@ -81,6 +81,15 @@ async def test_the_past_is_answered_from_milestones_as_it_is_from_offset_0(log, 
     assert "offset 0" in run("jobs", "--from", log, "--at", ROUND_AT[9] / 1e6, status=1).stderr
 
 
+async def test_milestones_of_several_partitions_change_no_answer(kafka_log, workers):
+    async with Producer(kafka_log, partitions=2) as producer:
+        await fold_all(kafka_log, workers, await producer.publish(*EVENTS))
+    assert {key[:2] for key in await output(kafka_log, "milestones")} == {b"0/", b"1/"}
+    quick = await jobs_at(kafka_log, MOMENTS)
+    run("reset", "--from", kafka_log)
+    assert await jobs_at(kafka_log, MOMENTS) == quick
+
+
 async def test_what_is_dated_after_the_moment_is_not_read(embedded_log, workers):
     async with Producer(embedded_log) as producer:
         await fold_all(embedded_log, workers, await producer.publish(*EVENTS[:9000]))
@@ -104,6 +113,17 @@ async def test_a_checkpoint_knows_its_latest_time_after_that_round_is_no_longer_
     async with Producer(embedded_log) as producer:
         await fold_all(embedded_log, workers, await producer.publish(*events))
     assert ask("pools", embedded_log, "--at", 3000)[0]["capacity"] == {"cpu": 8}
+
+
+def test_a_manifest_with_any_bit_flipped_is_passed_over():
+    outline = Outline()
+    outline.note(0, Decoded(0, [(0, Round(5, 1))], [], 600))
+    saved = checkpoints.save(checkpoints.Checkpoint(Shard(), 1, checkpoints.Mark(0, 0), outline))
+    key, whole = saved.popitem()
+    assert len(list(checkpoints.manifests(0, {key: whole}))) == 1
+    for bit in range(8 * len(whole)):
+        damaged = (int.from_bytes(whole) ^ 1 << bit).to_bytes(len(whole))
+        assert not list(checkpoints.manifests(0, {key: damaged}))
 
 
 class Shelf(dict):
