@@ -14,7 +14,7 @@ from resledger.streams.log import Log
 
 _PER_LOG: Final = 50  # So a query folds about a fiftieth of the log. Up to 100 are kept.
 _LEAST_RECORDS: Final = 30_000  # Fewer are folded before a milestone could be fetched.
-_RECORDS_PER_JOB: Final = 16  # So that taking them costs the fold a few percent at most.
+_RECORDS_PER_JOB: Final = 2  # So that taking them costs little beside the fold.
 
 
 class Milestones:
