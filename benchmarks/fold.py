@@ -54,6 +54,8 @@ def stopwatch(process):
 
 
 async def ours(log, position, scratch, env=None):
+    if env and not Path(env["PYTHONPATH"]).exists():
+        raise click.ClickException("run `make build/plain`, or this would time the compiled fold")
     seconds_for("reset", "--from", log)  # Or its checkpoints would leave nothing to fold.
     with worker(log, env=env) as (process, url):
         stop = stopwatch(process)

@@ -82,7 +82,7 @@ async def _mark_rounds(log: Log, period: int) -> None:
         await log.append(to_messages(Round(Micros(number * period), number), log.partitions))
 
 
-class _LogShelf:
+class LogShelf:
     def __init__(self, log: Log) -> None:
         self._log = log
 
@@ -99,7 +99,7 @@ async def run_alone(
     log: Log, settings: Settings, add_routes: AddRoutes, stop: asyncio.Event
 ) -> None:
     """The worker for an embedded log: one process, and no group to join."""
-    node, shelf = Node(log), _LogShelf(log)
+    node, shelf = Node(log), LogShelf(log)
     committer = Committer(node, shelf)
     application = web.Application()
     add_routes(application, node)

@@ -4,8 +4,14 @@ import asyncio
 
 import pytest
 
+from resledger.streams import Producer
+from resledger.streams.address import parse_log
 from resledger.streams.backlog import Backlog
-from resledger.streams.log import Batch
+from resledger.streams.log import Batch, open_log
+from resledger.streams.node import Node
+from resledger.streams.worker import LogShelf
+
+from support import event
 
 
 async def test_an_awaited_partition_goes_first_and_each_keeps_its_order():
@@ -16,6 +22,27 @@ async def test_an_awaited_partition_goes_first_and_each_keeps_its_order():
     taken = [(one.partition, one.end) for one in iter(lambda: backlog.take({2}), None)]
     assert taken == [(2, 1), (2, 2), (0, 1), (1, 1), (0, 2), (1, 2)]
     assert not backlog.filled.is_set()
+
+
+async def test_a_query_does_not_wait_for_the_backlog_of_another_partition(kafka_log):
+    events = [event("job_started", 1, f"n{n}", job="a", reserved={}) for n in range(1000)]
+    async with Producer(kafka_log, partitions=2) as producer:
+        ends = await producer.publish(*events)
+    async with open_log(parse_log(kafka_log)) as log:
+        node, backlog = Node(log), Backlog()
+        await node.adopt([0, 1], LogShelf(log))
+        for partition in 0, 1:
+            async for batch in log.read({partition: 0}, ends):
+                for piece in batch.pieces():
+                    await backlog.put(piece)
+
+        async def folded_of_the_other():
+            await node.reach({1: ends[1]}, 60)
+            return node.position[0]
+
+        folded, _ = await asyncio.gather(folded_of_the_other(), node.fold(backlog))
+    assert folded < ends[0] == node.position[0]
+    assert not node.awaited
 
 
 @pytest.mark.parametrize(("records", "room"), [(2000, 5), (1, 100)])
