@@ -28,7 +28,7 @@ from resledger.streams.log import Batch
 from strategies import logs
 from support import ROOT, Record, event
 
-# Add an entry for each new .avsc file. Never change or remove one.
+# Add an entry for each new .avsc file. Never change one, and remove only those of checkpoints.
 RELEASED = json.loads((ROOT / "tests" / "released_schemas.json").read_text())
 FILES = ROOT / "schemas" / "avsc"
 
