@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Collection, Mapping
 from dataclasses import dataclass, field
+from typing import Final
 
 from resledger.projections.ledger import TOPOLOGY
 from resledger.projections.shard import Shard
@@ -23,6 +24,8 @@ from resledger.streams.outputs import rejection_message
 from resledger.streams.position import Position
 
 logger = logging.getLogger(__name__)
+
+_TURNS_PER_REQUEST: Final = 4  # Of the event loop, from a request's arrival to its answer.
 
 
 @dataclass
@@ -116,6 +119,8 @@ class Node:
             for piece in batch.pieces():
                 await self._decode_and_fold(piece)
             await self._take_milestone(batch.partition)
+            for _ in range(_TURNS_PER_REQUEST):  # Or one would wait for several shards' rounds.
+                await asyncio.sleep(0)
 
     async def _take_milestone(self, partition: int) -> None:
         async with self.busy:
