@@ -36,6 +36,7 @@ logger = logging.getLogger(__name__)
 # Raise it when the layout changes, or when the same log would now fold to another state.
 FORMAT: Final = 2
 _CHUNK_BYTES: Final = 900_000
+_MOST_CHUNKS: Final = 100_000
 _MANIFESTS: Final = (b"manifest", b"milestone")
 
 
@@ -164,7 +165,7 @@ def manifests(partition: int, records: Mapping[bytes, bytes]) -> Iterator[Manife
             manifest = None
         if manifest and manifest.format != FORMAT:
             _pass_over(key, "has another format")
-        elif manifest and _sealed(manifest) == records[key]:
+        elif manifest and manifest.chunks <= _MOST_CHUNKS and _sealed(manifest) == records[key]:
             yield manifest
         else:
             _pass_over(key, "is damaged, or from a later release")
