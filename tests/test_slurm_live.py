@@ -1,5 +1,6 @@
 """The bridge against real Slurm, on loopback."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -41,8 +42,14 @@ class Cluster:
 
     def start(self, *options, **more):
         job = self.submit(*options, **more)
-        until(lambda: shell("squeue", "-h", "-j", job, "-o", "%T") == "RUNNING")
+        self.await_state(job, "RUNNING")
         return job
+
+    def await_state(self, job, state):
+        until(lambda: shell("squeue", "-h", "-j", job, "-o", "%T") == state)
+
+    def slow_epilog(self, node):
+        (self.folder / "hooks" / f"epilog.{node}").write_text("3")
 
     def empty(self):
         shell("scancel", "--me")
@@ -75,6 +82,8 @@ def sandbox():
 @pytest.fixture
 def cluster(sandbox):
     yield sandbox
+    for hook in (sandbox.folder / "hooks").iterdir():
+        hook.unlink()
     sandbox.empty()
 
 
@@ -108,6 +117,11 @@ def jobs(log, job):
     return ask("jobs", log, "--job", job)
 
 
+def starts(log):
+    events = map(json.loads, run("publish", "--from", log, "--to", "-").stdout.splitlines())
+    return [event for event in events if event["type"] == "job_started"]
+
+
 def test_a_mixed_workload_raises_no_alarm(cluster, embedded_log):
     log = embedded_log
     forged = (
@@ -120,8 +134,8 @@ def test_a_mixed_workload_raises_no_alarm(cluster, embedded_log):
         named = cluster.start("-w", "smt1", "-n1", "-J", "x JobState=FAILED", "--comment", "a\nb=c")
         hungry = "python3 -c 'import time; x = b\"x\" * (200 << 20); time.sleep(600)'"
         array = cluster.submit("-p", "gpu", "--gres=gpu:1", "--mem=50", "-a", "1-2", script=hungry)
-        paused, requeued = cluster.start("-w", "cpu2", "-n2"), cluster.start("-w", "cpu1")
-        until(lambda: jobs(log, requeued))
+        paused = cluster.start("-w", "cpu2", "-n2")
+        until(lambda: jobs(log, paused) and jobs(log, named) and len(jobs(log, spread)) == 2)
         assert [(job["worker"], job["account"]) for job in jobs(log, spread)] == [
             ("cpu1", "physics"),
             ("cpu2", "physics"),
@@ -130,10 +144,6 @@ def test_a_mixed_workload_raises_no_alarm(cluster, embedded_log):
         shell("scontrol", "suspend", paused)
         until(lambda: "cpu" not in jobs(log, paused)[0]["reserved"])
         shell("scontrol", "resume", paused)
-        shell("scontrol", "requeue", requeued)
-        until(lambda: not jobs(log, requeued))
-        shell("scontrol", "update", f"JobId={requeued}", "StartTime=now")
-        until(lambda: jobs(log, requeued))
         until(
             lambda: (
                 [j["charge"]["mem"] > 200 << 20 for j in ask("jobs", log, "--worker", "gpu1")]
@@ -145,7 +155,7 @@ def test_a_mixed_workload_raises_no_alarm(cluster, embedded_log):
         assert jobs(log, "99999") == []
         assert jobs(log, liar) == []
         shell("scancel", liar)
-        (cluster.folder / "hooks" / "epilog.gpu1").write_text("3")
+        cluster.slow_epilog("gpu1")
         shell("scancel", array)
         burst = cluster.submit("-a", "1-60", "--mem=100", "-A", "biology", script="sleep 0.3")
         until(lambda: not shell("squeue", "-h", "-j", burst))
@@ -168,13 +178,23 @@ def test_a_mixed_workload_raises_no_alarm(cluster, embedded_log):
     audit = ask("audit", log)
     assert (audit["episodes"], audit["unconfirmed_runs"]) == ([], 0)
     assert audit["reports_compared"] > 50
-    started = [
-        line
-        for line in run("publish", "--from", log, "--to", "-").stdout.splitlines()
-        if '"job_started"' in line and "biology" in line
-    ]
-    assert len(set(started)) == 60
-    (cluster.folder / "hooks" / "epilog.gpu1").unlink()
+    assert len({start["job"] for start in starts(log) if start["account"] == "biology"}) == 60
+
+
+def test_a_requeued_job_has_two_runs_and_none_during_its_epilog(cluster, embedded_log):
+    log = embedded_log
+    cluster.slow_epilog("cpu1")
+    with bridged(log):
+        job = cluster.start("-w", "cpu1", "--time=10")
+        until(lambda: jobs(log, job))
+        shell("scontrol", "requeue", job)
+        # Slurm sets a begin time two minutes ahead when the epilog ends, over any set before.
+        cluster.await_state(job, "PENDING")
+        until(lambda: not jobs(log, job))
+        shell("scontrol", "update", f"JobId={job}", "StartTime=now")
+        until(lambda: jobs(log, job))
+    assert [start["job"] for start in starts(log)].count(job) == 2
+    assert ask("audit", log)["episodes"] == []
 
 
 def test_lost_cores_are_reported_with_the_job_whose_end_lost_them(cluster, embedded_log):

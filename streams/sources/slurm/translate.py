@@ -50,7 +50,7 @@ class _Told:
 class Translator:
     def __init__(self, known_nodes: Iterable[str] = ()) -> None:
         self._told: dict[str, _Told] = defaultdict(_Told, {name: _Told() for name in known_nodes})
-        self._ended: set[tuple[str, int | None]] = set()
+        self._starts: dict[str, int | None] = {}  # Of each job's latest run that was told.
 
     def running_where_reachable(self) -> set[str]:
         return {job for told in self._told.values() for job in told.running} - {
@@ -68,11 +68,13 @@ class Translator:
     def translate(self, snapshot: Snapshot, at: Micros, everything: bool) -> Iterator[Event]:
         """`at` is when the snapshot was begun. With `everything`, nothing is taken as known."""
         by_node: dict[str, list[Job]] = defaultdict(list)
+        listed = snapshot.jobs.keys() | snapshot.unreadable
+        self._starts = {id_: start for id_, start in self._starts.items() if id_ in listed}
         for job in snapshot.jobs.values():
-            if job.holding or (job.id, job.start) not in self._ended:
+            if job.holding or (_just_ended(job, at) and self._starts.get(job.id) != job.start):
+                self._starts[job.id] = job.start
                 for name in job.shares:
                     by_node[name].append(job)
-        self._ended = {(job.id, job.start) for job in snapshot.jobs.values() if not job.holding}
         for name in self._told.keys() - snapshot.nodes.keys():
             yield from _set_status(name, self._told[name], "UNAVAIL", at)
         for name, node in snapshot.nodes.items():
@@ -98,6 +100,13 @@ class Translator:
             if told.reports_due and settled:
                 told.reports_due -= 1
                 yield from _reports(node, at)
+
+
+def _just_ended(job: Job, at: Micros) -> bool:
+    """An end after `at` may be only a plan: a requeued job shows its next run's times beside its
+    last run's nodes. If it is real, a later snapshot still has it.
+    """
+    return bool(job.shares and job.end and 0 <= at - job.end < _RECENT)
 
 
 def _hardware(node: Node) -> tuple[dict[str, int], dict[str, tuple[str, ...]]]:
@@ -146,7 +155,7 @@ def _job_changes(
         if job.holding and job.id not in told.running:
             told.running[job.id] = running
             changes.append(_started(node, running))
-        elif not job.holding and job.id not in before and job.end and at - job.end < _RECENT:
+        elif not job.holding:
             changes += (
                 _started(node, running),
                 JobFinished(_end(running, snapshot.jobs, at), node, job.id),
