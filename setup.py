@@ -10,7 +10,7 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import CCompilerError, ExecError, PlatformError
 
 COMPILED = {
-    "schemas": "avro",
+    "schemas": "avro columns",
     "projections": "clues drift facts faults history pool rebuild rules shard snapshot sums",
     "streams": "batches outline records",
 }

@@ -6,13 +6,11 @@ the newest writes, and all of them read.
 """
 
 import json
-import os
 from collections.abc import Mapping
 from functools import cache
 from importlib.resources import files
 from io import BytesIO
-from types import GenericAlias
-from typing import Any, Final, NamedTuple, cast
+from typing import Any, Final, NamedTuple
 
 import fastavro
 import msgspec
@@ -25,12 +23,6 @@ MAX_RECORD_BYTES: Final = 1_000_000  # Under Kafka's default limit, with room fo
 
 _MAGIC: Final = b"\xc3\x01"
 HEADER_BYTES: Final = 10
-# Random, so that no record can hold it. Finding it after each of several joined records proves
-# that none was read short or long.
-_SEPARATOR: Final = os.urandom(16)
-_LISTS: Final[Mapping[str, Any]] = {
-    name: GenericAlias(list, kind) for name, kind in EVENT_TYPES.items()
-}
 _DAMAGE: Final = (EOFError, LookupError, ValueError, OverflowError)
 
 
@@ -41,7 +33,6 @@ class Schema(NamedTuple):
     header: bytes
     for_writing: Any
     for_reading: Any
-    for_reading_many: Any
 
 
 def _refuse_negative_indexes(schema: Any) -> Any:
@@ -76,22 +67,8 @@ def _load(file_name: str, text: str) -> Schema:
         definition,
         header_for(definition),
         fastavro.parse_schema(json.loads(used)),
-        _for_reading(json.loads(used)),
-        _for_reading(_array_of(json.loads(used))),
+        _refuse_negative_indexes(fastavro.parse_schema(json.loads(used))),
     )
-
-
-def _for_reading(definition: Any) -> Any:
-    return _refuse_negative_indexes(fastavro.parse_schema(definition))
-
-
-def _array_of(record: Any) -> Any:
-    """What joined records read as: each one's fields, the separator, and the next one's header."""
-    joint = {"type": "fixed", "name": "Joint", "size": len(_SEPARATOR) + HEADER_BYTES}
-    record["fields"].append({"name": "_joint", "type": joint})
-    # fastavro would parse a bare array's schema again at each call.
-    array = {"type": "array", "items": record}
-    return {"type": "record", "name": "Joined", "fields": [{"name": "all", "type": array}]}
 
 
 @cache
@@ -168,27 +145,3 @@ def decode(record: bytes | None) -> Event:
     if kind is None:
         raise InvalidEvent(f"a {name} record is not an event", "unknown-schema")
     return from_fields(kind, fields)
-
-
-def decode_alike(records: list[bytes]) -> list[Event] | None:
-    """Decode records that have one header in one call, which is a quarter quicker.
-
-    None if any is not a valid event. `decode` then tells which, and why.
-    """
-    schema = all_schemas().get(records[0][:HEADER_BYTES])
-    if schema is None or schema.name not in EVENT_TYPES:
-        return None
-    if max(map(len, records)) > MAX_RECORD_BYTES:
-        return None
-    buffer = BytesIO()
-    fastavro.schemaless_writer(buffer, "long", len(records))
-    joined = _SEPARATOR.join([*records, schema.header])[HEADER_BYTES:]
-    size = buffer.tell() + buffer.write(joined + b"\0")
-    buffer.seek(0)
-    try:
-        read = cast(Any, fastavro.schemaless_reader(buffer, schema.for_reading_many))["all"]
-        joints = [fields.pop("_joint") for fields in read]
-        whole = buffer.tell() == size and joints == [_SEPARATOR + schema.header] * len(records)
-        return msgspec.convert(read, _LISTS[schema.name]) if whole else None
-    except (*_DAMAGE, msgspec.ValidationError):
-        return None

@@ -1,6 +1,6 @@
 """The path of every record that is read: decoded or rejected, and then folded."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -8,7 +8,7 @@ from resledger.projections.ledger import TOPOLOGY
 from resledger.projections.rules import Refusal
 from resledger.projections.shard import Shard
 from resledger.projections.topology import Topology
-from resledger.schemas import avro
+from resledger.schemas import avro, columns
 from resledger.schemas.errors import InvalidEvent
 from resledger.schemas.events import (
     TYPE_NAMES,
@@ -32,20 +32,27 @@ class Decoded(NamedTuple):
     end: int
 
 
-async def decode(batch: Batch, partitions: int, keys: Collection[bytes] | None = None) -> Decoded:
+async def decode(
+    batch: Batch, partitions: int, keys: Collection[bytes] | None = None, bulk: bool = False
+) -> Decoded:
     """Decode a batch, asking the Schema Registry for whatever it needs."""
     while True:
         try:
-            return decode_batch(batch, partitions, keys)
+            return decode_batch(batch, partitions, keys, bulk)
         except registry.SchemaNeeded as needed:
             await registry.look_up(needed.schema_id)
 
 
-def decode_batch(batch: Batch, partitions: int, keys: Collection[bytes] | None = None) -> Decoded:
-    """With `keys`, other workers' records are passed over unread."""
+def decode_batch(
+    batch: Batch, partitions: int, keys: Collection[bytes] | None = None, bulk: bool = False
+) -> Decoded:
+    """With `keys`, other workers' records are passed over unread. `bulk` changes only the speed."""
     partition, events, rejected = batch.partition, [], []
     records = batch.records if keys is None or partition == TOPOLOGY else _only(batch, keys)
-    for record, event in zip(records, _decode_quickly(records)):
+    ready: list[Event | None] = [None] * len(records)
+    if bulk:
+        ready = columns.decode_many([_unframed(record) for record in records])
+    for record, event in zip(records, ready):
         try:
             if event is None:
                 event = avro.decode(registry.unframed(record.value))
@@ -77,22 +84,6 @@ def _unframed(record: Record) -> bytes:
         except InvalidEvent:
             return b""
     return value
-
-
-def _decode_quickly(records: Sequence[Record]) -> list[Event | None]:
-    """Each record's event, or None where it or another of its type needs a closer look."""
-    values = [_unframed(record) for record in records]
-    by_header: dict[bytes, list[int]] = {}
-    for number, value in enumerate(values):
-        header = value[: avro.HEADER_BYTES]
-        if (alike := by_header.get(header)) is None:
-            alike = by_header[header] = []
-        alike.append(number)
-    events: list[Event | None] = [None] * len(values)
-    for alike in by_header.values():
-        for number, event in zip(alike, avro.decode_alike([values[n] for n in alike]) or []):
-            events[number] = event
-    return events
 
 
 def _check_place(event: Event, key: bytes | None, partition: int, partitions: int) -> None:

@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator
 from contextlib import AsyncExitStack, aclosing
 
 from resledger.projections.ledger import TOPOLOGY
+from resledger.schemas.columns import RECORDS_WORTH_LOADING
 from resledger.schemas.events import Event, Round
 from resledger.streams.batches import decode
 from resledger.streams.log import Batch
@@ -13,15 +14,16 @@ from resledger.streams.source import LogSource
 
 
 class _Lane:
-    def __init__(self, batches: AsyncGenerator[Batch, None], partitions: int) -> None:
+    def __init__(self, batches: AsyncGenerator[Batch, None], source: LogSource) -> None:
         self.events: deque[Event] = deque()
         self.rejected = 0
         self._batches = batches
-        self._partitions = partitions
+        self._partitions = source.partitions
+        self._bulk = sum(source.ends.values()) > RECORDS_WORTH_LOADING
 
     async def refill(self) -> None:
         while not self.events and (batch := await anext(self._batches, None)):
-            decoded = await decode(batch, self._partitions)
+            decoded = await decode(batch, self._partitions, bulk=self._bulk)
             self.events.extend(event for _, event in decoded.events)
             self.rejected += len(decoded.rejected)
 
@@ -44,9 +46,7 @@ class Export:
 
     async def events(self) -> AsyncGenerator[Event, None]:
         log, ends, lanes = self._source.log, self._source.ends, self._lanes
-        ready: list[
-            tuple[int, int]
-        ] = []  # A heap of the time of a lane's next event, and the lane.
+        ready: list[tuple[int, int]] = []  # A heap of each lane's next time, and the lane.
         held: dict[int, Round] = {}  # The lanes whose next event is a round.
 
         async def line_up(partition: int) -> None:
@@ -60,7 +60,7 @@ class Export:
         async with AsyncExitStack() as exits:
             for partition in ends:
                 batches = await exits.enter_async_context(aclosing(log.read({partition: 0}, ends)))
-                lanes[partition] = _Lane(batches, log.partitions)
+                lanes[partition] = _Lane(batches, self._source)
                 await line_up(partition)
             while ready or held:
                 if held and all(partition == TOPOLOGY for _, partition in ready):

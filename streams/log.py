@@ -10,8 +10,8 @@ from resledger.streams.position import Position
 # The topics that workers write. Each keeps the latest value of a key.
 Output = Literal["pools", "drift", "rejected", "checkpoints", "milestones"]
 
-# So few that their events are still in the processor's cache when they are folded.
-PIECE_RECORDS: Final = 200
+# Enough to decode in bulk, and little enough for a query to wait for and for memory to hold.
+_PIECE_BYTES: Final = 128 << 10
 
 
 class Record(Protocol):
@@ -36,7 +36,9 @@ class Batch(NamedTuple):
 
     def pieces(self) -> Iterator["Batch"]:
         records, start = self.records, 0
-        for end in range(PIECE_RECORDS, len(records), PIECE_RECORDS):
+        count = 1 + sum([len(record.value or b"") for record in records]) // _PIECE_BYTES
+        step = 1 + len(records) // count
+        for end in range(step, len(records), step):
             yield Batch(self.partition, records[start:end], records[end].offset)
             start = end
         yield Batch(self.partition, records[start:], self.end)

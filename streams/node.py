@@ -12,6 +12,7 @@ from typing import Final
 from resledger.projections.ledger import TOPOLOGY
 from resledger.projections.shard import Shard
 from resledger.projections.topology import Topology
+from resledger.schemas import columns
 from resledger.schemas.errors import LedgerError, Unavailable
 from resledger.streams import checkpoints, registry
 from resledger.streams.backlog import Backlog
@@ -54,6 +55,7 @@ class Node:
         self._restored_at = Position()  # A partition is served once it has been folded this far.
         self._lease_ends = math.inf
         self._advanced = asyncio.Event()
+        columns.load()  # Now, while no query can be kept waiting.
 
     @property
     def position(self) -> Position:
@@ -131,7 +133,7 @@ class Node:
     async def _decode_and_fold(self, batch: Batch) -> None:
         while True:
             try:
-                decoded = await decode(batch, self.log.partitions)
+                decoded = await decode(batch, self.log.partitions, bulk=True)
                 break
             except registry.SchemaNeeded as needed:
                 batch = await self._pause(batch, needed)

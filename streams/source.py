@@ -19,18 +19,20 @@ from tempfile import TemporaryFile
 from typing import BinaryIO, Final, Protocol, Self
 
 from resledger.projections.ledger import TOPOLOGY
+from resledger.schemas.columns import RECORDS_WORTH_LOADING
 from resledger.schemas.errors import BadInput
 from resledger.schemas.events import Event, TopologyEvent
 from resledger.streams import files
 from resledger.streams.address import EventsFile, SourceAddress
 from resledger.streams.batches import Decoded, decode
-from resledger.streams.log import PIECE_RECORDS, Log, open_log
+from resledger.streams.log import Log, open_log
 from resledger.streams.position import Position
 from resledger.streams.records import partition_of
 
 Progress = Callable[[float], None]  # Told what share of a pass is done, from 0 to 1.
 
 _LEAST_GAP: Final = 2000  # Reading through a shorter one is quicker than starting to read again.
+_LINES_AT_A_TIME: Final = 200
 
 
 class Source(Protocol):
@@ -67,13 +69,14 @@ class LogSource:
         wanted = {TOPOLOGY, *(partition_of(worker, self.partitions) for worker in workers or ())}
         spans = {p: self._spans(p) for p in self.share if p in wanted or not workers}
         size, done = sum(len(span) for some in spans.values() for span in some), 0
+        bulk = size > RECORDS_WORTH_LOADING
         while some := {partition: left.pop(0) for partition, left in spans.items() if left}:
             reached = {partition: span.start for partition, span in some.items()}
             ends = {partition: span.stop for partition, span in some.items()}
             async with aclosing(self.log.read(dict(reached), ends)) as batches:
                 async for batch in batches:
                     for piece in batch.pieces():
-                        yield await decode(piece, self.partitions, keys)
+                        yield await decode(piece, self.partitions, keys, bulk)
                     done += batch.end - reached[batch.partition]
                     reached[batch.partition] = batch.end
                     if self._progress:
@@ -114,7 +117,7 @@ class FileSource:
         read = files.read_avro if self._address.is_avro else files.read_jsonl
         try:
             for count, numbered in enumerate(read(self._stream)):
-                if self._progress and not count % PIECE_RECORDS:
+                if self._progress and not count % _LINES_AT_A_TIME:
                     self._progress(min(1, self._stream.tell() / self._size))
                 yield numbered
         except BadInput as error:
@@ -123,7 +126,7 @@ class FileSource:
     async def read(self, workers: Collection[str] | None = None) -> AsyncGenerator[Decoded, None]:
         ends = {0: 0, TOPOLOGY: 0}
         numbered = self.numbered()
-        while chunk := list(islice(numbered, PIECE_RECORDS)):
+        while chunk := list(islice(numbered, _LINES_AT_A_TIME)):
             lanes: dict[int, list[tuple[int, Event]]] = {0: [], TOPOLOGY: []}
             for _, event in chunk:
                 worker = getattr(event, "worker", None)

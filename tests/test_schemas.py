@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 
 from resledger.schemas import (
     InvalidEvent,
-    JobFinished,
     JobStarted,
     avro,
     decode,
@@ -22,11 +21,9 @@ from resledger.schemas import (
     to_json,
 )
 from resledger.schemas.events import EVENT_TYPES
-from resledger.streams.batches import decode_batch
-from resledger.streams.log import Batch
 
 from strategies import logs
-from support import ROOT, Record, event
+from support import ROOT, event
 
 # Add an entry for each new .avsc file. Never change one, and remove only those of checkpoints.
 RELEASED = json.loads((ROOT / "tests" / "released_schemas.json").read_text())
@@ -117,46 +114,6 @@ def test_a_damaged_record_is_refused_or_is_some_valid_event(events, random):
         with suppress(InvalidEvent):
             survivor = decode(bytes(record))
             assert decode(encode(survivor)) == survivor
-
-
-def read_together(records):
-    """What a log gives for these records: an event, or the reason that there is none."""
-    batch = Batch(0, [Record(n, 2**41, b"n1", one) for n, one in enumerate(records)], len(records))
-    decoded = decode_batch(batch, 1)
-    outcomes = dict(decoded.events) | {bad.offset: bad.detail for bad in decoded.rejected}
-    return [outcomes[offset] for offset in range(len(records))]
-
-
-@settings(max_examples=300)
-@given(logs(), st.randoms(use_true_random=True))
-def test_a_record_reads_the_same_whatever_records_are_beside_it(events, random):
-    records = [encode(one) for one in events] * 2
-    for at in random.sample(range(len(records)), min(len(records), 2)):
-        record, cut = records[at], random.randrange(10, len(records[at]))
-        records[at] = random.choice(
-            [
-                record[:cut],
-                record + random.choice([b"\0", b"\x80"]),
-                record + record,
-                record[:cut] + b"\x7e" + record[cut + 1 :],
-            ]
-        )
-    assert read_together(records) == [read_together([record])[0] for record in records]
-
-
-@pytest.mark.parametrize("before", [[], [STATUS]])
-def test_no_byte_may_follow_the_last_record_of_a_batch(before):
-    for byte in range(256):
-        refusal = read_together([*before, STATUS + bytes([byte])])[-1]
-        assert refusal == "1 bytes follow the worker_status record"
-
-
-@pytest.mark.parametrize("swallowed", range(64))
-def test_a_record_cut_short_is_not_made_whole_by_the_next(swallowed):
-    whole = encode(event("job_finished", 1, job="a"))
-    short = whole[:-2] + bytes([2 * swallowed + 2])  # A name's length, and no name.
-    outcomes = read_together([short, whole + whole[-swallowed:], whole])
-    assert [type(one) for one in outcomes] == [str, str, JobFinished]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,132 @@
+"""Decoding many records at once, which is several times as quick as one by one.
+
+pyruhvro reads those of one type into Arrow columns. Each column is checked against its field's
+annotation, and the events are put together from the columns. This only ever says yes: what it
+cannot vouch for is left to `avro.decode`, which alone rejects a record.
+"""
+
+import json
+import os
+from contextlib import suppress
+from functools import cache
+from io import BytesIO
+from types import GenericAlias
+from typing import Annotated, Any, Final, Union, final, get_args, get_origin
+
+import fastavro
+import msgspec
+from fastavro.schema import to_parsing_canonical_form
+from msgspec.structs import astuple, fields
+
+from resledger.schemas import avro
+from resledger.schemas.events import EVENT_TYPES, Event
+
+RECORDS_WORTH_LOADING: Final = 20_000  # Fewer are decoded one by one before Arrow is imported.
+_LEAST_BYTES: Final = 1000  # Fewer are decoded one by one before their columns are set up.
+# pyruhvro ignores trailing bytes. Reading this unguessable number after a record's last field
+# proves that there were none, and that the record was not short.
+_END: Final = 1 << 56 | int.from_bytes(os.urandom(7))
+
+
+def decode_many(records: list[bytes]) -> list[Event | None]:
+    """Each record's event, or None if its type is scarce here or one of them is not valid."""
+    by_header: dict[bytes, list[int]] = {}
+    for number, record in enumerate(records):
+        header = record[: avro.HEADER_BYTES]
+        if (alike := by_header.get(header)) is None:
+            alike = by_header[header] = []
+        alike.append(number)
+    events: list[Event | None] = [None] * len(records)
+    for header, alike in by_header.items():
+        sizes = [len(records[number]) for number in alike]
+        worthwhile = sum(sizes) >= _LEAST_BYTES and max(sizes) <= avro.MAX_RECORD_BYTES
+        if worthwhile and (reader := load().get(header)):
+            with suppress(ValueError, msgspec.ValidationError):
+                for number, event in zip(alike, reader.read([records[n] for n in alike])):
+                    events[number] = event
+    return events
+
+
+@cache
+def load() -> dict[bytes, "_Reader"]:
+    """Takes a tenth of a second, the first time."""
+    return {avro.newest(name).header: _Reader(name) for name in EVENT_TYPES}
+
+
+@final
+class _Reader:
+    def __init__(self, name: str) -> None:
+        from pyruhvro import deserialize_array
+
+        schema = json.loads(to_parsing_canonical_form(avro.newest(name).definition))
+        schema["fields"].append({"name": "_end", "type": "long"})
+        end = BytesIO()
+        fastavro.schemaless_writer(end, "long", _END)
+        self._schema, self._end = json.dumps(schema), end.getvalue()
+        self._deserialize = deserialize_array
+        self._events = _Column(EVENT_TYPES[name])
+        self.read([])  # So that Arrow is imported, and a schema that it cannot take is an error.
+
+    def read(self, records: list[bytes]) -> list[Event]:
+        bodies = [record[avro.HEADER_BYTES :] + self._end for record in records]
+        table = self._deserialize(bodies, self._schema).to_struct_array()
+        if table.field("_end").to_pylist().count(_END) != len(records):
+            raise ValueError("a record is longer or shorter than its fields")
+        return self._events.values(table)
+
+
+@final
+class _Column:
+    """Turns an Arrow array into checked values of one annotation."""
+
+    def __init__(self, annotation: Any) -> None:
+        # In a Struct, because msgspec would work through a bare annotation again at each call.
+        only_field = "values", GenericAlias(list, annotation)
+        self._checked = msgspec.defstruct("Checked", [only_field], array_like=True)
+        while get_origin(annotation) in (Annotated, Union):
+            annotation = get_args(annotation)[0]
+        self._kind: Any = get_origin(annotation) or annotation
+        self._fields: dict[str, _Column] = {}
+        self._parts: list[_Column] = []
+        if hasattr(self._kind, "__struct_fields__"):
+            self._fields = {field.name: _Column(field.type) for field in fields(annotation)}
+        elif self._kind in (dict, tuple):
+            self._parts = [_Column(part) for part in get_args(annotation) if part is not ...]
+
+    def values(self, array: Any) -> list[Any]:
+        if array.null_count == len(array):
+            return self._check([None] * len(array))
+        if self._fields:
+            columns = [column.values(array.field(name)) for name, column in self._fields.items()]
+            return list(map(self._kind, *columns))
+        if not self._parts:
+            return self._check(array.to_pylist())
+        bounds = array.offsets.to_pylist()
+        rows = self._dicts(array, bounds) if self._kind is dict else self._tuples(array, bounds)
+        self._check([max(rows, key=len)])  # Their contents are checked, which leaves their size.
+        if array.null_count:
+            return [row if given else None for row, given in zip(rows, _given(array))]
+        return rows
+
+    def _dicts(self, array: Any, bounds: list[int]) -> list[Any]:
+        keys, items = self._parts[0].values(array.keys), self._parts[1].values(array.items)
+        return [
+            {keys[n]: items[n] for n in range(bounds[row], bounds[row + 1])}
+            for row in range(len(array))
+        ]
+
+    def _tuples(self, array: Any, bounds: list[int]) -> list[Any]:
+        items = self._parts[0].values(array.values)
+        return [tuple(items[bounds[row] : bounds[row + 1]]) for row in range(len(array))]
+
+    def _check(self, values: list[Any]) -> list[Any]:
+        checked: list[Any] = astuple(msgspec.convert([values], self._checked))[0]
+        return checked
+
+
+def _given(array: Any) -> list[bool]:
+    """`array.is_valid()`, which would import all of pyarrow.compute."""
+    from pyarrow import Array, bool_
+
+    bitmap = Array.from_buffers(bool_(), len(array), [None, array.buffers()[0]])
+    return list(bitmap.to_pylist())
