@@ -1,7 +1,9 @@
 """What the rest of the ledger needs from a log, be it Kafka or SQLite."""
 
+from bisect import bisect_left
 from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
+from itertools import accumulate
 from typing import Final, Literal, NamedTuple, Protocol
 
 from resledger.streams.address import Embedded, LogAddress
@@ -36,9 +38,8 @@ class Batch(NamedTuple):
 
     def pieces(self) -> Iterator["Batch"]:
         records, start = self.records, 0
-        count = 1 + sum([len(record.value or b"") for record in records]) // _PIECE_BYTES
-        step = 1 + len(records) // count
-        for end in range(step, len(records), step):
+        before = [0, *accumulate([len(record.value or b"") for record in records])]
+        while (end := bisect_left(before, before[start] + _PIECE_BYTES)) < len(records):
             yield Batch(self.partition, records[start:end], records[end].offset)
             start = end
         yield Batch(self.partition, records[start:], self.end)

@@ -105,6 +105,25 @@ def test_a_record_over_the_size_limit_is_not_read_in_bulk():
     assert in_bulk(avro.pack("rusage", fields), small) is None
 
 
+@pytest.mark.parametrize(
+    ("sizes", "counts"),
+    [
+        ([], [0]),
+        ([None, 0], [2]),
+        ([900_000] * 2 + [30] * 2000, [1, 1, 2000]),
+        ([1024] * 256, [128] * 2),
+    ],
+)
+def test_a_piece_ends_with_the_record_that_brings_it_to_128_kib(sizes, counts):
+    records = [
+        Record(2 * n, 0, None, None if size is None else bytes(size))
+        for n, size in enumerate(sizes)
+    ]
+    pieces = list(Batch(0, records, 9999).pieces())
+    assert [len(piece.records) for piece in pieces] == counts
+    assert [piece.end for piece in pieces] == [*(one.records[0].offset for one in pieces[1:]), 9999]
+
+
 @settings(max_examples=50)
 @given(logs(), st.randoms(use_true_random=True))
 def test_a_batch_has_the_same_events_and_rejections_either_way(events, random):
