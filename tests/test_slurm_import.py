@@ -9,7 +9,7 @@ from datetime import UTC
 import pytest
 
 from resledger.projections import DRIFT, FINDINGS, JOBS, POOLS, REPORTS, Ledger
-from resledger.schemas import BadInput, micros
+from resledger.schemas import BadInput, JobStarted, micros
 from resledger.schemas.times import SECOND
 from resledger.streams.sources.slurm import rest
 from resledger.streams.sources.slurm.sacct import read_runs
@@ -62,6 +62,26 @@ def test_no_false_alarms(names):
     assert [
         (row.worker, row.resource) for row in rows if row.reported != row.ledger or row.unconfirmed
     ] == []
+
+
+def runs_told(name, *times):
+    translator = Translator()
+    told = (translator.translate(snapshot(name), micros(at), everything=False) for at in times)
+    return [event.job for events in told for event in events if isinstance(event, JobStarted)]
+
+
+@pytest.mark.parametrize("at", ["2027-01-02T05:42:45Z", "2027-01-02T05:43:05Z"])
+def test_the_planned_run_of_a_requeued_job_is_no_run(at):
+    assert runs_told("completing/requeued", at) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "ended"),
+    [("requeue/4-ended", "2027-01-01T02:19:37Z"), ("completing/1-epilog", "2027-01-01T02:19:03Z")],
+)
+def test_a_run_that_ends_just_after_the_snapshot_began_is_told_and_only_once(name, ended):
+    early = (micros(ended) - 2 * SECOND) // SECOND
+    assert runs_told(name, early) == runs_told(name, early, ended) == runs_told(name, ended) != []
 
 
 def test_two_jobs_on_one_core_are_still_shown():

@@ -26,6 +26,8 @@ from resledger.streams.sources.slurm.snapshot import Job, Node, Share, Snapshot
 
 # Well inside the hour for which the ledger remembers an end, and so knows a repeat.
 _RECENT: Final = HOUR // 2
+# A real end may fall just after a snapshot was begun. A planned one is at least a minute away.
+_FAR_AHEAD: Final = 30 * SECOND
 # A difference is an episode only once it has been reported twice.
 _REPORTS_PER_CHANGE: Final = 2
 
@@ -103,10 +105,11 @@ class Translator:
 
 
 def _just_ended(job: Job, at: Micros) -> bool:
-    """An end after `at` may be only a plan: a requeued job shows its next run's times beside its
-    last run's nodes. If it is real, a later snapshot still has it.
-    """
-    return bool(job.shares and job.end and 0 <= at - job.end < _RECENT)
+    """Until its epilog ends, a requeued job shows its next run's times and its last run's nodes."""
+    if not job.shares or job.end is None:
+        return False
+    only_planned = job.state == "COMPLETING" and job.end > at + _FAR_AHEAD
+    return at - job.end < _RECENT and not only_planned
 
 
 def _hardware(node: Node) -> tuple[dict[str, int], dict[str, tuple[str, ...]]]:
