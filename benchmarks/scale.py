@@ -42,7 +42,7 @@ from resledger.streams.sources.simulator import DEFAULT_START, STEP, Workload, s
 
 from rig import CALM, await_line, caught_up, fill, mebibytes, running, seconds_for, worker
 
-LOADS = 23_000, 46_000  # Events a second: the greater takes over half of a worker's core.
+LOADS = 37_500, 75_000  # Events a second: a quarter and a half of the rate on a backlog.
 BARE_SERVER = """
 import sys
 from aiohttp import web
