@@ -10,7 +10,7 @@ import os
 from contextlib import suppress
 from functools import cache
 from io import BytesIO
-from types import GenericAlias
+from types import GenericAlias, UnionType
 from typing import Annotated, Any, Final, Union, final, get_args, get_origin
 
 import fastavro
@@ -83,7 +83,7 @@ class _Column:
         # In a Struct, because msgspec would work through a bare annotation again at each call.
         only_field = "values", GenericAlias(list, annotation)
         self._checked = msgspec.defstruct("Checked", [only_field], array_like=True)
-        while get_origin(annotation) in (Annotated, Union):
+        while get_origin(annotation) in (Annotated, Union, UnionType):
             annotation = get_args(annotation)[0]
         self._kind: Any = get_origin(annotation) or annotation
         self._fields: dict[str, _Column] = {}
