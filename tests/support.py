@@ -15,6 +15,8 @@ from resledger.streams.log import open_log
 
 RESLEDGER = [sys.executable, "-m", "resledger.cli"]
 ROOT = Path(__file__).parent.parent
+# Add an entry for each new .avsc file. Never change one, and remove only those of checkpoints.
+RELEASED = json.loads((ROOT / "tests" / "released_schemas.json").read_text())
 SCENARIOS = sorted((ROOT / "tests" / "scenarios").glob("*.jsonl"))
 Record = namedtuple("Record", "offset timestamp key value")
 

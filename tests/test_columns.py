@@ -1,6 +1,5 @@
 """Decoding in bulk gives what fastavro gives for each record alone, or leaves the record to it."""
 
-import json
 from contextlib import suppress
 from copy import deepcopy
 
@@ -17,9 +16,8 @@ from resledger.streams.batches import decode_batch
 from resledger.streams.log import Batch
 
 from strategies import logs
-from support import ROOT, Record, event
+from support import RELEASED, Record, event
 
-RELEASED = json.loads((ROOT / "tests" / "released_schemas.json").read_text())
 ENOUGH = 100  # Copies of the smallest record, for a type to be read in bulk.
 # Numbers that no writer should give: too long, padded, and the extremes as a length or a count.
 ODD_NUMBERS = [
@@ -41,6 +39,10 @@ def alone(record):
 
 def in_bulk(record, beside):
     return decode_many([*[beside] * ENOUGH, record])[-1]
+
+
+def batch_of(values):
+    return Batch(0, [Record(n, 2**41, b"n1", one) for n, one in enumerate(values)], len(values))
 
 
 def variants(value):
@@ -95,7 +97,11 @@ def test_no_damage_is_read_in_bulk_as_what_it_is_not(name):
 
 def test_no_byte_may_follow_a_record():
     valid = example("worker_status")
-    assert {in_bulk(valid + bytes([byte]), valid) for byte in range(256)} == {None}
+    for byte in range(256):
+        decoded = decode_batch(batch_of([*[valid] * ENOUGH, valid + bytes([byte])]), 1, bulk=True)
+        assert [(bad.offset, bad.detail) for bad in decoded.rejected] == [
+            (ENOUGH, "1 bytes follow the worker_status record")
+        ]
 
 
 def test_a_record_over_the_size_limit_is_not_read_in_bulk():
@@ -124,13 +130,12 @@ def test_a_piece_ends_with_the_record_that_brings_it_to_128_kib(sizes, counts):
     assert [piece.end for piece in pieces] == [*(one.records[0].offset for one in pieces[1:]), 9999]
 
 
-@settings(max_examples=50)
+@settings(max_examples=300)
 @given(logs(), st.randoms(use_true_random=True))
 def test_a_batch_has_the_same_events_and_rejections_either_way(events, random):
     values = [encode(one) for one in events] * 30
     for at in random.sample(range(len(values)), 2):
         cut = random.randrange(len(values[at]))
         values[at] = random.choice([None, values[at][:cut], values[at] * 2])
-    records = [Record(n, 2**41, b"n1", value) for n, value in enumerate(values)]
-    batch = Batch(0, records, len(records))
+    batch = batch_of(values)
     assert decode_batch(batch, 1, bulk=True) == decode_batch(batch, 1)

@@ -23,10 +23,8 @@ from resledger.schemas import (
 from resledger.schemas.events import EVENT_TYPES
 
 from strategies import logs
-from support import ROOT, event
+from support import RELEASED, ROOT, event
 
-# Add an entry for each new .avsc file. Never change one, and remove only those of checkpoints.
-RELEASED = json.loads((ROOT / "tests" / "released_schemas.json").read_text())
 FILES = ROOT / "schemas" / "avsc"
 
 

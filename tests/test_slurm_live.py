@@ -170,6 +170,8 @@ def test_a_mixed_workload_raises_no_alarm(cluster, embedded_log):
         assert jobs(log, named)
         cluster.sandbox("start", "slurmctld")
         until(lambda: set(statuses(log).values()) == {"OK"})
+    # Before the bridge restarts, after which it may tell recent runs again.
+    assert [start["account"] for start in starts(log)].count("biology") == 60
     before = jobs(log, named)
     with bridged(log):
         assert [job["started_at"] for job in jobs(log, named)] == [before[0]["started_at"]]
