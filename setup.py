@@ -10,10 +10,20 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import CCompilerError, ExecError, PlatformError
 
 COMPILED = {
-    "schemas": "avro columns",
-    "projections": "clues drift facts faults history pool rebuild rules shard snapshot sums",
-    "streams": "batches outline records",
+    "schemas": "avro bulk_decode",
+    "projections/fold": "arithmetic facts pool rebuild rules serialize",
+    "projections/drift": "chart_points clues detector",
+    "projections/shard": "shard",
+    "projections/tables": "finding_checks",
+    "streams/log": "decode routing",
+    "streams/checkpoints": "time_index",
 }
+FOLDERS = "api", "cli", "infra", "projections", "schemas", "streams"
+PACKAGES = [
+    ".".join(["resledger", *marker.parent.parts])
+    for folder in FOLDERS
+    for marker in sorted(Path(folder).rglob("__init__.py"))
+]
 
 
 class BuildIfPossible(build_ext):
@@ -32,8 +42,8 @@ def extensions(scratch):
     # mypy names a module by its path, and would prefer an installed copy to a namespace package.
     (root := Path(scratch, "resledger")).mkdir()
     (root / "__init__.py").touch()
-    for package in COMPILED:
-        (root / package).symlink_to(Path(package).absolute())
+    for folder in FOLDERS:
+        (root / folder).symlink_to(Path(folder).absolute())
     files = [
         f"resledger/{package}/{module}.py"
         for package, modules in COMPILED.items()
@@ -49,9 +59,10 @@ def extensions(scratch):
 if "bdist_wheel" in sys.argv:  # Not an editable install, where compiled code would hide edits.
     with TemporaryDirectory() as scratch:  # So that nothing from an earlier build is packed.
         setup(
+            packages=PACKAGES,
             ext_modules=extensions(scratch),
             cmdclass={"build_ext": BuildIfPossible},
             options={"build": {"build_base": f"{scratch}/build"}},
         )
 else:
-    setup()
+    setup(packages=PACKAGES)

@@ -14,7 +14,7 @@ import msgspec
 from yarl import URL
 
 from resledger.api.access import authorization, is_loopback
-from resledger.api.shapes import (
+from resledger.api.models import (
     MAX_LIMIT,
     NO_SUCH_ROW,
     Catalog,
@@ -24,13 +24,13 @@ from resledger.api.shapes import (
     TableInfo,
     Update,
 )
-from resledger.projections.fit import FIT
-from resledger.projections.query import R, Table
+from resledger.projections.tables.fit import FIT
+from resledger.projections.tables.query import R, Table
 from resledger.schemas.errors import BadInput, LedgerError, Unavailable
+from resledger.schemas.position import Position
 from resledger.schemas.rows import FitRow
-from resledger.streams.address import Embedded, Kafka, LogAddress, parse_log
-from resledger.streams.position import Position
-from resledger.streams.secrets import api_token
+from resledger.streams.log.address import Embedded, Kafka, LogAddress, parse_log
+from resledger.streams.util.secrets import api_token
 
 _RETRY_SECONDS: Final = 0.25
 _SILENCE_SECONDS: Final = 300  # The follower of a large table hears from the worker seldom.

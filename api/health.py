@@ -18,7 +18,7 @@ from prometheus_client.registry import Collector
 
 from resledger.schemas.errors import LedgerError, Reason, Unavailable
 from resledger.schemas.times import SECOND, now
-from resledger.streams.node import Node
+from resledger.streams.worker.owned_shards import Node
 
 _LAG_SECONDS: Final = 3
 # Prometheus sees no increase in a series that first appears with a value.

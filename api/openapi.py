@@ -6,9 +6,9 @@ from typing import Any, Final
 
 import msgspec
 
-from resledger.api.gather import WAIT_SECONDS
-from resledger.api.shapes import DEFAULT_LIMIT, MAX_LIMIT, Catalog, Lookup, Page, Problem
-from resledger.projections.tables import TABLES
+from resledger.api.models import DEFAULT_LIMIT, MAX_LIMIT, Catalog, Lookup, Page, Problem
+from resledger.api.scatter_gather import WAIT_SECONDS
+from resledger.projections.tables.catalog import TABLES
 from resledger.schemas.rows import FitRow
 
 _PROBLEMS: Final = {

@@ -15,9 +15,7 @@ from aiohttp.typedefs import Handler
 
 from resledger.api import health, openapi
 from resledger.api.access import Access, authorization
-from resledger.api.follow import Followers
-from resledger.api.gather import PEER_PATH, WAIT_SECONDS, Gatherer
-from resledger.api.shapes import (
+from resledger.api.models import (
     DEFAULT_LIMIT,
     MAX_LIMIT,
     NO_SUCH_ROW,
@@ -26,13 +24,15 @@ from resledger.api.shapes import (
     Problem,
     describe_tables,
 )
-from resledger.projections.fit import FIT, Request, parse_need
-from resledger.projections.query import Key, Table
-from resledger.projections.tables import TABLES
+from resledger.api.scatter_gather import PEER_PATH, WAIT_SECONDS, Gatherer
+from resledger.api.sse import Followers
+from resledger.projections.tables.catalog import TABLES
+from resledger.projections.tables.fit import FIT, Request, parse_need
+from resledger.projections.tables.query import Key, Table
 from resledger.schemas.errors import BadInput, Unavailable
+from resledger.schemas.position import Position
 from resledger.schemas.times import micros, now
-from resledger.streams.node import Node
-from resledger.streams.position import Position
+from resledger.streams.worker.owned_shards import Node
 
 logger = logging.getLogger(__name__)
 

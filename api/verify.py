@@ -5,16 +5,16 @@ from contextlib import aclosing
 from typing import Any, NamedTuple
 
 from resledger.api.client import Client
-from resledger.api.shapes import MAX_LIMIT
+from resledger.api.models import MAX_LIMIT
 from resledger.projections.ledger import Ledger
-from resledger.projections.query import Key, Table
-from resledger.projections.tables import TABLES
+from resledger.projections.tables.catalog import TABLES
+from resledger.projections.tables.query import Key, Table
 from resledger.schemas.errors import BadInput
+from resledger.schemas.position import Position
 from resledger.schemas.rows import Row
-from resledger.streams.batches import decode, fold_batch
-from resledger.streams.position import Position
-from resledger.streams.replay import replay
-from resledger.streams.source import LogSource
+from resledger.streams.log.decode import decode, fold_batch
+from resledger.streams.replay.reader import LogSource
+from resledger.streams.replay.replay import replay
 
 
 class Difference(NamedTuple):

@@ -23,11 +23,11 @@ from tabulate import tabulate
 from resledger.api import Client
 from resledger.infra.kafka import LocalKafka, fetch_jars
 from resledger.projections import POOLS
+from resledger.projections.fold.arithmetic import total
 from resledger.projections.ledger import TOPOLOGY
-from resledger.projections.sums import total
 from resledger.schemas import Rusage
-from resledger.streams.kafka_topics import DEFAULT_PARTITIONS
-from resledger.streams.sources.simulator import Workload, simulate
+from resledger.streams.log.kafka.topics import DEFAULT_PARTITIONS
+from resledger.streams.simulation.cluster import Workload, simulate
 
 from rig import CALM, await_line, caught_up, fill, mebibytes, running, seconds_for, worker
 

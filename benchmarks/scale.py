@@ -20,7 +20,7 @@ from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
 from resledger.api import Client
 from resledger.infra.kafka import LocalKafka, free_port
 from resledger.projections import POOLS
-from resledger.projections.tables import TABLES
+from resledger.projections.tables.catalog import TABLES
 from resledger.schemas import (
     JobFinished,
     JobStarted,
@@ -35,10 +35,10 @@ from resledger.schemas import (
 from resledger.schemas.events import TYPE_NAMES
 from resledger.schemas.times import HOUR, rfc3339
 from resledger.streams import Producer
-from resledger.streams.address import parse_log
-from resledger.streams.log import open_log
-from resledger.streams.records import to_messages
-from resledger.streams.sources.simulator import DEFAULT_START, STEP, Workload, simulate
+from resledger.streams.log.address import parse_log
+from resledger.streams.log.protocol import open_log
+from resledger.streams.log.routing import to_messages
+from resledger.streams.simulation.cluster import DEFAULT_START, STEP, Workload, simulate
 
 from rig import CALM, await_line, caught_up, fill, mebibytes, running, seconds_for, worker
 

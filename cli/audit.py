@@ -8,17 +8,17 @@ import click
 import humanize
 
 from resledger.cli import options
+from resledger.cli.fetch import fetch_rows, is_live, query_source, replaying
 from resledger.cli.output import counted, print_json, print_rows, print_table, short_time
-from resledger.cli.sources import fetch_rows, is_live, query_source, replaying
-from resledger.projections.audit import Audit, Scope, conclude, tally_tables
+from resledger.projections.drift.verdict import Audit, Scope, conclude, tally_tables
 from resledger.projections.ledger import count_rejected
-from resledger.projections.tables import COUNTS, DRIFT, REPORTS
+from resledger.projections.tables.catalog import COUNTS, DRIFT, REPORTS
+from resledger.schemas.amounts import amount
 from resledger.schemas.rows import Cause, Episode
 from resledger.schemas.times import END_OF_TIME
-from resledger.schemas.units import amount
-from resledger.streams.address import Address
-from resledger.streams.audit import audit as audit_source
-from resledger.streams.replay import Moment, find_cut
+from resledger.streams.log.address import Address
+from resledger.streams.replay.auditing import audit as audit_source
+from resledger.streams.replay.replay import Moment, find_cut
 
 DRIFT_FOUND: Final = 3
 

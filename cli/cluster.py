@@ -7,15 +7,15 @@ from typing import Any, Final
 import click
 
 from resledger.cli import options
+from resledger.cli.fetch import connect, feed, is_live, query_source, replay_for
 from resledger.cli.output import print_csv, print_json, print_rows, print_table
-from resledger.cli.sources import connect, feed, is_live, query_source, replay_for
-from resledger.projections.changes import History
-from resledger.projections.fit import FIT, Request, parse_need
-from resledger.projections.usage import Meter, Period
+from resledger.projections.history.changes import History
+from resledger.projections.history.usage import Meter, Period
+from resledger.projections.tables.fit import FIT, Request, parse_need
 from resledger.schemas.rows import ChangeRow, FitRow, UsageRow
 from resledger.schemas.times import END_OF_TIME, now
-from resledger.streams.address import Address
-from resledger.streams.replay import Moment
+from resledger.streams.log.address import Address
+from resledger.streams.replay.replay import Moment
 
 _UNITS: Final = {"cpu": ("core", 1), "mem": ("GiB", 1 << 30), "gpu": ("GPU", 1)}
 

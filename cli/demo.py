@@ -17,17 +17,17 @@ from resledger.cli import options
 from resledger.cli.audit import print_audit, run_audit
 from resledger.cli.output import print_table
 from resledger.infra.kafka import LocalKafka, free_port
-from resledger.projections.audit import Scope
-from resledger.projections.tables import POOLS
+from resledger.projections.drift.verdict import Scope
+from resledger.projections.tables.catalog import POOLS
+from resledger.schemas.amounts import amount
 from resledger.schemas.errors import LedgerError
 from resledger.schemas.events import PoolReported
-from resledger.schemas.units import amount
-from resledger.streams.address import parse_address
+from resledger.streams.log.address import parse_address
 from resledger.streams.producer import Producer
-from resledger.streams.replay import Moment
-from resledger.streams.sources import incident
-from resledger.streams.sources.scheduler import DeltaScheduler
-from resledger.streams.sources.simulator import STEP, Workload, simulate
+from resledger.streams.replay.replay import Moment
+from resledger.streams.simulation import demo_story
+from resledger.streams.simulation.cluster import STEP, Workload, simulate
+from resledger.streams.simulation.faulty_scheduler import DeltaScheduler
 
 
 @click.command()
@@ -102,7 +102,7 @@ async def _play(log: str, urls: list[str]) -> None:
     from resledger.api.client import Client
 
     async with Producer(log) as producer:
-        for number, (story, events) in enumerate(incident.acts()):
+        for number, (story, events) in enumerate(demo_story.acts()):
             position = await producer.publish(*events)
             async with Client(urls[number % len(urls)]) as client:
                 pools = await client.rows(POOLS, min_position=position)

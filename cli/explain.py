@@ -9,20 +9,20 @@ from msgspec.structs import asdict
 
 from resledger.cli import options
 from resledger.cli.audit import sentence
+from resledger.cli.fetch import query_source, replaying
 from resledger.cli.output import amounts, print_csv, print_json, print_table, printable
-from resledger.cli.sources import query_source, replaying
-from resledger.projections.audit import Scope
+from resledger.projections.drift.verdict import Scope
 from resledger.schemas import events
+from resledger.schemas.amounts import amount
 from resledger.schemas.errors import BadInput
 from resledger.schemas.json_form import to_json
-from resledger.schemas.units import amount
-from resledger.streams.address import Address, EventsFile, parse_source
-from resledger.streams.audit import audit
-from resledger.streams.explain import Focus, Step, reproduce, tell
-from resledger.streams.publish import publish_events
-from resledger.streams.replay import Cut, Moment, find_cut
-from resledger.streams.sinks import FileSink
-from resledger.streams.source import Source
+from resledger.streams.log.address import Address, EventsFile, parse_source
+from resledger.streams.replay.auditing import audit
+from resledger.streams.replay.reader import Source
+from resledger.streams.replay.replay import Cut, Moment, find_cut
+from resledger.streams.replay.timeline import Focus, Step, reproduce, tell
+from resledger.streams.transfer.copy import publish_events
+from resledger.streams.transfer.sinks import FileSink
 
 _TABLE_STEPS: Final = 200
 _SAMPLES_SHOWN: Final = 3

@@ -8,6 +8,7 @@ from typing import Final
 import click
 
 from resledger.cli import (
+    admin,
     audit,
     broker,
     cluster,
@@ -17,13 +18,12 @@ from resledger.cli import (
     queries,
     reference,
     slurm,
-    upkeep,
     worker,
 )
 from resledger.cli.output import PrintableFormatter, printable
 from resledger.infra.kafka import BrokerError
 from resledger.schemas.errors import BadInput, LedgerError
-from resledger.streams.tasks import relax_collector
+from resledger.streams.util.tasks import relax_collector
 
 _INTERRUPTED: Final = 130
 
@@ -59,9 +59,9 @@ for _command in (
     reference.schemas,
     slurm.bridge,
     slurm.import_,
-    upkeep.rejected,
-    upkeep.reset,
-    upkeep.verify,
+    admin.rejected,
+    admin.reset,
+    admin.verify,
     worker.worker,
     *queries.COMMANDS,
 ):

@@ -14,9 +14,9 @@ import click
 
 from resledger.schemas.errors import BadInput
 from resledger.schemas.times import micros
-from resledger.streams.address import parse_log
-from resledger.streams.replay import Moment
-from resledger.streams.source import Progress
+from resledger.streams.log.address import parse_log
+from resledger.streams.replay.reader import Progress
+from resledger.streams.replay.replay import Moment
 
 SOURCES: Final = "a .jsonl or .avro file, -, an embedded log (.db), or kafka://HOST:PORT/NAMESPACE"
 

@@ -10,8 +10,8 @@ from typing import Any, Final
 
 import msgspec
 
+from resledger.schemas.amounts import amount
 from resledger.schemas.rows import EventRef, Explanation
-from resledger.schemas.units import amount
 
 _JSON: Final = msgspec.json.Encoder(decimal_format="number")
 _FORMULA_STARTS: Final = ("=", "+", "-", "@", "\t", "\r", "\n")

@@ -13,12 +13,18 @@ from resledger.cli.output import counted
 from resledger.schemas.errors import BadInput
 from resledger.schemas.events import Event
 from resledger.schemas.rows import Cause
-from resledger.streams.address import EventsFile, Kafka, SourceAddress, parse_source
-from resledger.streams.publish import Published, follow, publish_events, publish_file, publish_log
-from resledger.streams.sinks import Sink, open_sink
-from resledger.streams.source import FileSource, open_source
-from resledger.streams.sources import simulator
-from resledger.streams.sources.scheduler import DeltaScheduler
+from resledger.streams.log.address import EventsFile, Kafka, SourceAddress, parse_source
+from resledger.streams.replay.reader import FileSource, open_source
+from resledger.streams.simulation import cluster
+from resledger.streams.simulation.faulty_scheduler import DeltaScheduler
+from resledger.streams.transfer.copy import (
+    Published,
+    follow,
+    publish_events,
+    publish_file,
+    publish_log,
+)
+from resledger.streams.transfer.sinks import Sink, open_sink
 
 _FAULTS: Final = [c for c in get_args(Cause) if c not in ("shared-release", "unexplained")]
 _STDIN: Final = EventsFile(None)
@@ -144,10 +150,10 @@ def simulate(
     """
     if faults and not reports:
         raise click.UsageError("a --fault shows only in reports: leave out --no-reports")
-    workload = simulator.Workload(workers, minutes * 6, jobs_per_worker, tick_every=3)
-    events = simulator.simulate(workload, seed, start)
+    workload = cluster.Workload(workers, minutes * 6, jobs_per_worker, tick_every=3)
+    events = cluster.simulate(workload, seed, start)
     if reports:
         chance = Random(seed).random
         scheduler = DeltaScheduler(lambda cause, _: cause in faults and chance() < fault_rate)
-        events = scheduler.report_on(events, simulator.STEP)
+        events = scheduler.report_on(events, cluster.STEP)
     asyncio.run(write(events, target, partitions))

@@ -8,13 +8,21 @@ import click
 import msgspec
 
 from resledger.cli import options
+from resledger.cli.fetch import connect, fetch_rows, is_live, query_source
 from resledger.cli.output import print_rows, printable
-from resledger.cli.sources import connect, fetch_rows, is_live, query_source
 from resledger.projections import ACCOUNTS, FINDINGS, PARTITIONS
-from resledger.projections.query import Table
-from resledger.projections.tables import COUNTS, DRIFT, HISTORY, JOBS, POOLS, REPORTS, ROUNDS
-from resledger.streams.address import Address, Service
-from resledger.streams.replay import Moment
+from resledger.projections.tables.catalog import (
+    COUNTS,
+    DRIFT,
+    HISTORY,
+    JOBS,
+    POOLS,
+    REPORTS,
+    ROUNDS,
+)
+from resledger.projections.tables.query import Table
+from resledger.streams.log.address import Address, Service
+from resledger.streams.replay.replay import Moment
 
 
 async def _watch(service: Service, table: Table[Any], where: dict[str, Any], form: str) -> None:

@@ -8,20 +8,20 @@ from typing import Any, Final
 import click
 
 from resledger.cli import options
+from resledger.cli.fetch import feed
 from resledger.cli.output import print_table, time_log_lines
 from resledger.cli.publish import to_option, write
-from resledger.cli.sources import feed
 from resledger.schemas.errors import BadInput
 from resledger.schemas.times import HOUR, SECOND, Micros, as_datetime, now
-from resledger.streams.address import EventsFile, Kafka, LogAddress, SourceAddress, parse_log
-from resledger.streams.log import open_log
-from resledger.streams.replay import Moment
-from resledger.streams.sources.slurm import sacct
-from resledger.streams.sources.slurm.bridge import Bridge, Pace
-from resledger.streams.sources.slurm.history import Known, Runaway
-from resledger.streams.sources.slurm.saved import read_snapshot, reading
-from resledger.streams.sources.slurm.translate import Translator
-from resledger.streams.tasks import first_to_end
+from resledger.streams.bridges.slurm import sacct
+from resledger.streams.bridges.slurm.bridge import Bridge, Pace
+from resledger.streams.bridges.slurm.sacct_import import Known, Runaway
+from resledger.streams.bridges.slurm.snapshot_files import read_snapshot, reading
+from resledger.streams.bridges.slurm.translate import Translator
+from resledger.streams.log.address import EventsFile, Kafka, LogAddress, SourceAddress, parse_log
+from resledger.streams.log.protocol import open_log
+from resledger.streams.replay.replay import Moment
+from resledger.streams.util.tasks import first_to_end
 
 _FILE: Final = click.Path(dir_okay=False, path_type=Path)
 

@@ -9,10 +9,10 @@ import click
 
 from resledger.cli import options
 from resledger.cli.output import time_log_lines
-from resledger.streams.address import Kafka, LogAddress
-from resledger.streams.batches import is_compiled
-from resledger.streams.log import open_log
-from resledger.streams.secrets import api_token
+from resledger.streams.log.address import Kafka, LogAddress
+from resledger.streams.log.decode import is_compiled
+from resledger.streams.log.protocol import open_log
+from resledger.streams.util.secrets import api_token
 
 logger = logging.getLogger(__name__)
 
@@ -72,13 +72,13 @@ def worker(address: LogAddress, partitions: int | None, verbose: bool, **setting
 async def _run(address: LogAddress, partitions: int | None, asked: dict[str, Any]) -> None:
     from resledger.api.access import Access
     from resledger.api.server import add_routes
-    from resledger.streams.worker import Settings, claim_port, run_alone
+    from resledger.streams.worker.run import Settings, claim_port, run_alone
 
     access = Access.for_host(asked["host"], api_token(), asked.pop("no_auth"))
     settings = Settings(**{**asked, "port": claim_port(asked["host"], asked["port"])})
     run = run_alone
     if isinstance(address, Kafka):
-        from resledger.streams.faust_app import run_in_group as run
+        from resledger.streams.worker.faust_app import run_in_group as run
     if not is_compiled():
         logger.warning("This is plain Python. Installed with a C compiler, it folds faster.")
     async with open_log(address, write=True, partitions=partitions) as log:

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import Any, Final, Self
 
-from resledger.projections.query import Query, R, Table, combine, select
-from resledger.projections.shard import Shard
-from resledger.projections.topology import Topology
+from resledger.projections.fold.topology import Topology
+from resledger.projections.shard.shard import Shard
+from resledger.projections.tables.query import Query, R, Table, combine, select
 from resledger.schemas.events import Event, TopologyEvent, validated
 
 TOPOLOGY: Final = -1  # The topology topic, numbered as if it were a partition of the log.

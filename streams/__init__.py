@@ -1,6 +1,6 @@
 """What moves events: logs, the producer, stream workers, checkpoints and replay."""
 
-from resledger.streams.position import Position
+from resledger.schemas.position import Position
 from resledger.streams.producer import Producer
 
 __all__ = ["Position", "Producer"]

@@ -7,13 +7,13 @@ from typing import Final
 import msgspec
 from msgspec.structs import asdict
 
-from resledger.projections.shard import Shard
-from resledger.projections.tables import DRIFT, pool_row
+from resledger.projections.shard.shard import Shard
+from resledger.projections.tables.catalog import DRIFT, pool_row
 from resledger.schemas import avro
 from resledger.schemas.events import saturate
 from resledger.schemas.rows import Episode, Rejected
 from resledger.schemas.times import micros
-from resledger.streams.log import Message
+from resledger.streams.log.protocol import Message
 
 # However many resources a worker's jobs name between them, its row must fit in a record.
 _RESOURCES_PER_RECORD: Final = 1024

@@ -8,11 +8,11 @@ from typing import Any, Self
 from resledger.schemas.errors import LedgerError
 from resledger.schemas.events import TYPE_NAMES, Event, check_date
 from resledger.schemas.json_form import from_json
+from resledger.schemas.position import Position
 from resledger.schemas.times import now
-from resledger.streams.address import parse_log
-from resledger.streams.log import Log, Message, open_log
-from resledger.streams.position import Position
-from resledger.streams.records import to_messages
+from resledger.streams.log.address import parse_log
+from resledger.streams.log.protocol import Log, Message, open_log
+from resledger.streams.log.routing import to_messages
 
 
 class Producer:

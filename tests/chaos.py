@@ -25,16 +25,16 @@ from resledger.api.verify import verify
 from resledger.infra.kafka import LocalKafka
 from resledger.projections import DRIFT, JOBS, POOLS, Ledger
 from resledger.projections.ledger import TOPOLOGY
-from resledger.projections.query import select
+from resledger.projections.tables.query import select
 from resledger.schemas import LedgerError, avro
 from resledger.streams import Position, Producer
-from resledger.streams.address import parse_log
-from resledger.streams.kafka_topics import admin_client
-from resledger.streams.log import open_log
-from resledger.streams.records import partition_of
-from resledger.streams.source import LogSource
-from resledger.streams.sources.scheduler import DeltaScheduler
-from resledger.streams.sources.simulator import STEP, simulate
+from resledger.streams.log.address import parse_log
+from resledger.streams.log.kafka.topics import admin_client
+from resledger.streams.log.protocol import open_log
+from resledger.streams.log.routing import partition_of
+from resledger.streams.replay.reader import LogSource
+from resledger.streams.simulation.cluster import STEP, simulate
+from resledger.streams.simulation.faulty_scheduler import DeltaScheduler
 
 from faults import BUSY
 from support import Workers, eventually, output

@@ -5,9 +5,10 @@ import signal
 import sys
 
 from resledger.cli.main import main
-from resledger.projections import rules
+from resledger.projections.fold import rules
 from resledger.schemas import JobFinished
-from resledger.streams import checkpoints, faust_app
+from resledger.streams.checkpoints import codec
+from resledger.streams.worker import faust_app
 
 
 def die():
@@ -15,7 +16,7 @@ def die():
 
 
 point = sys.argv.pop(1)
-put, load = faust_app._TableShelf.put, checkpoints.load
+put, load = faust_app._TableShelf.put, codec.load
 
 
 async def put_all_but_the_manifest(shelf, partition, records):
@@ -26,7 +27,7 @@ async def put_all_but_the_manifest(shelf, partition, records):
 if point == "checkpoint":
     faust_app._TableShelf.put = put_all_but_the_manifest
 elif point == "restore":
-    checkpoints.load = lambda *arguments: (load(*arguments), die())
+    codec.load = lambda *arguments: (load(*arguments), die())
 elif point == "fold":
     rules._RULES[JobFinished] = lambda *_: 1 / 0
 main()

@@ -5,8 +5,8 @@ from random import Random
 
 from resledger.projections import POOLS, Ledger
 from resledger.schemas import JobFinished, JobStarted, PoolReported, micros
-from resledger.streams.sources.scheduler import DeltaScheduler
-from resledger.streams.sources.simulator import STEP, Workload, simulate
+from resledger.streams.simulation.cluster import STEP, Workload, simulate
+from resledger.streams.simulation.faulty_scheduler import DeltaScheduler
 
 BUSY = Workload(
     workers=60,

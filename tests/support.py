@@ -10,8 +10,8 @@ from pathlib import Path
 
 from resledger.infra.kafka import free_port
 from resledger.schemas import from_json
-from resledger.streams.address import parse_log
-from resledger.streams.log import open_log
+from resledger.streams.log.address import parse_log
+from resledger.streams.log.protocol import open_log
 
 RESLEDGER = [sys.executable, "-m", "resledger.cli"]
 ROOT = Path(__file__).parent.parent

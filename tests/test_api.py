@@ -12,10 +12,10 @@ from openapi_spec_validator import validate
 
 from resledger.api import Client
 from resledger.projections import COUNTS, JOBS, POOLS, ROUNDS, Ledger
-from resledger.projections.tables import TABLES
+from resledger.projections.tables.catalog import TABLES
 from resledger.schemas import BadInput, to_json
 from resledger.streams import Position, Producer
-from resledger.streams.sources.simulator import Workload, simulate
+from resledger.streams.simulation.cluster import Workload, simulate
 
 from support import Workers, event, run
 

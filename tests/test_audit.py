@@ -12,11 +12,11 @@ import pytest
 from resledger.projections import JOBS
 from resledger.schemas import to_json
 from resledger.streams import Producer
-from resledger.streams.address import parse_log
-from resledger.streams.kafka_topics import admin_client
-from resledger.streams.log import open_log
-from resledger.streams.replay import replay
-from resledger.streams.source import open_source
+from resledger.streams.log.address import parse_log
+from resledger.streams.log.kafka.topics import admin_client
+from resledger.streams.log.protocol import open_log
+from resledger.streams.replay.reader import open_source
+from resledger.streams.replay.replay import replay
 
 from support import RESLEDGER, SCENARIOS, ask, event, run
 

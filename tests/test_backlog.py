@@ -5,11 +5,11 @@ import asyncio
 import pytest
 
 from resledger.streams import Producer
-from resledger.streams.address import parse_log
-from resledger.streams.backlog import Backlog
-from resledger.streams.log import Batch, open_log
-from resledger.streams.node import Node
-from resledger.streams.worker import LogShelf
+from resledger.streams.log.address import parse_log
+from resledger.streams.log.protocol import Batch, open_log
+from resledger.streams.worker.backlog import Backlog
+from resledger.streams.worker.owned_shards import Node
+from resledger.streams.worker.run import LogShelf
 
 from support import event
 

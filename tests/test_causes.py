@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given, settings
 
 from resledger.projections import DRIFT, REPORTS, Ledger
-from resledger.projections.audit import Scope, Tally
+from resledger.projections.drift.verdict import Scope, Tally
 from resledger.schemas import micros
-from resledger.streams.sources.scheduler import DeltaScheduler
-from resledger.streams.sources.simulator import STEP, simulate
+from resledger.streams.simulation.cluster import STEP, simulate
+from resledger.streams.simulation.faulty_scheduler import DeltaScheduler
 
 import model
 from faults import BUSY, faulty_log, score

@@ -6,13 +6,13 @@ from hypothesis import strategies as st
 
 from resledger.projections import JOBS, POOLS, ROUNDS, Ledger
 from resledger.projections.ledger import TOPOLOGY
-from resledger.projections.tables import TABLES
+from resledger.projections.tables.catalog import TABLES
 from resledger.schemas import now
-from resledger.streams import checkpoints
-from resledger.streams.batches import decode_batch, fold_batch
-from resledger.streams.log import Batch
-from resledger.streams.outline import Outline
-from resledger.streams.records import to_messages
+from resledger.streams.checkpoints import codec
+from resledger.streams.checkpoints.time_index import Outline
+from resledger.streams.log.decode import decode_batch, fold_batch
+from resledger.streams.log.protocol import Batch
+from resledger.streams.log.routing import to_messages
 
 from model import Model, add_up
 from strategies import logs
@@ -71,9 +71,7 @@ def test_batch_size_partition_count_and_checkpoints_change_nothing(events, count
             batch = decode_batch(Batch(partition, some, start + len(some)), count)
             fold_batch(ledger.part(partition), batch)
             if partition != TOPOLOGY and random.random() < 0.3:
-                last = checkpoints.Mark.of(some[-1])
-                saved = checkpoints.save(
-                    checkpoints.Checkpoint(ledger.part(partition), count, last, Outline())
-                )
-                ledger.shards[partition] = checkpoints.load(partition, saved).shard
+                last = codec.Mark.of(some[-1])
+                saved = codec.save(codec.Checkpoint(ledger.part(partition), count, last, Outline()))
+                ledger.shards[partition] = codec.load(partition, saved).shard
     assert placeless(ledger) == placeless(Ledger().fold(events))

@@ -10,7 +10,7 @@ from resledger.api import Client
 from resledger.projections import JOBS, POOLS, Ledger
 from resledger.schemas import LedgerError
 from resledger.streams import Producer
-from resledger.streams.sources.simulator import Workload, simulate
+from resledger.streams.simulation.cluster import Workload, simulate
 
 from support import RESLEDGER, event, eventually
 

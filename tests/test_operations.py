@@ -5,8 +5,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from resledger.projections.ledger import TOPOLOGY
 from resledger.streams import Producer
-from resledger.streams.address import parse_log
-from resledger.streams.kafka_topics import admin_client
+from resledger.streams.log.address import parse_log
+from resledger.streams.log.kafka.topics import admin_client
 
 from support import ROOT, SCENARIOS, event, eventually, run
 

@@ -21,8 +21,8 @@ from resledger.infra.kafka import fetch_jars, free_port
 from resledger.projections import COUNTS, POOLS
 from resledger.schemas import Unavailable
 from resledger.streams import Producer
-from resledger.streams.address import parse_log
-from resledger.streams.log import open_log
+from resledger.streams.log.address import parse_log
+from resledger.streams.log.protocol import open_log
 
 from support import ROOT, ask, event, output, run
 

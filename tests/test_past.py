@@ -11,18 +11,20 @@ from hypothesis import strategies as st
 
 from resledger.api import Client
 from resledger.projections import JOBS, POOLS
-from resledger.projections.shard import Shard
+from resledger.projections.shard.shard import Shard
 from resledger.schemas import JobFinished, JobStarted, Round
-from resledger.streams import Producer, checkpoints, kafka_topics
-from resledger.streams.address import parse_log
-from resledger.streams.answer import answer
-from resledger.streams.batches import Decoded
-from resledger.streams.log import open_log
-from resledger.streams.milestones import Milestones
-from resledger.streams.outline import Outline
-from resledger.streams.replay import Moment
-from resledger.streams.source import open_source
-from resledger.streams.sources.simulator import Workload, simulate
+from resledger.streams import Producer
+from resledger.streams.checkpoints import codec
+from resledger.streams.checkpoints.retained import Milestones
+from resledger.streams.checkpoints.time_index import Outline
+from resledger.streams.log.address import parse_log
+from resledger.streams.log.decode import Decoded
+from resledger.streams.log.kafka import topics
+from resledger.streams.log.protocol import open_log
+from resledger.streams.replay.answer import answer
+from resledger.streams.replay.reader import open_source
+from resledger.streams.replay.replay import Moment
+from resledger.streams.simulation.cluster import Workload, simulate
 
 from support import ask, event, output, run
 
@@ -55,7 +57,7 @@ async def delete_before(log, offset):
         with closing(sqlite3.connect(log)) as db, db:
             db.execute("DELETE FROM events WHERE offset < ?", [offset])
     else:
-        async with kafka_topics.admin_client(address := parse_log(log)) as admin:
+        async with topics.admin_client(address := parse_log(log)) as admin:
             place = TopicPartition(address.topic("events"), 0)
             await admin.delete_records({place: RecordsToDelete(offset)})
 
@@ -118,12 +120,12 @@ async def test_a_checkpoint_knows_its_latest_time_after_that_round_is_no_longer_
 def test_a_manifest_with_any_bit_flipped_is_passed_over():
     outline = Outline()
     outline.note(0, Decoded(0, [(0, Round(5, 1))], [], 600))
-    saved = checkpoints.save(checkpoints.Checkpoint(Shard(), 1, checkpoints.Mark(0, 0), outline))
+    saved = codec.save(codec.Checkpoint(Shard(), 1, codec.Mark(0, 0), outline))
     key, whole = saved.popitem()
-    assert len(list(checkpoints.manifests(0, {key: whole}))) == 1
+    assert len(list(codec.manifests(0, {key: whole}))) == 1
     for bit in range(8 * len(whole)):
         damaged = (int.from_bytes(whole) ^ 1 << bit).to_bytes(len(whole))
-        assert not list(checkpoints.manifests(0, {key: damaged}))
+        assert not list(codec.manifests(0, {key: damaged}))
 
 
 class Shelf(dict):
@@ -133,13 +135,13 @@ class Shelf(dict):
 
 async def test_milestones_stay_few_and_evenly_spread_as_the_log_grows(embedded_log):
     shelf, shard, milestones = Shelf(), Shard(), Milestones(0)
-    present = checkpoints.Checkpoint(shard, 1, checkpoints.Mark(0, 0), Outline())
+    present = codec.Checkpoint(shard, 1, codec.Mark(0, 0), Outline())
     async with open_log(parse_log(embedded_log), write=True) as log:
         for shard.offset in range(0, 100_000_000, 25_000):
             await milestones.take_if_due(present, shard.offset)
             await milestones.write(log, shelf)
     kept = {key: value for key, value in shelf.items() if value}
-    offsets = sorted(manifest.offset for manifest in checkpoints.manifests(0, kept))
+    offsets = sorted(manifest.offset for manifest in codec.manifests(0, kept))
     assert len(await output(embedded_log, "milestones")) == len(offsets) <= 101
     assert max(b - a for a, b in zip([0, *offsets], [*offsets, shard.offset])) < shard.offset / 30
 

@@ -12,8 +12,8 @@ import pytest
 from resledger.schemas import InvalidEvent, JobFinished, avro, now, to_json
 from resledger.schemas.times import HOUR
 from resledger.streams import Producer
-from resledger.streams.address import parse_log
-from resledger.streams.log import open_log
+from resledger.streams.log.address import parse_log
+from resledger.streams.log.protocol import open_log
 
 from support import RESLEDGER, SCENARIOS, ask, event, eventually, run
 

@@ -5,8 +5,8 @@ from inspect import isdatadescriptor
 import pytest
 
 from resledger.projections import FINDINGS, JOBS, POOLS, ROUNDS, Ledger
-from resledger.projections.facts import Job, Worker
-from resledger.projections.pool import Pool
+from resledger.projections.fold.facts import Job, Worker
+from resledger.projections.fold.pool import Pool
 
 from support import event
 

@@ -11,10 +11,10 @@ import pytest
 from resledger.projections import DRIFT, FINDINGS, JOBS, POOLS, REPORTS, Ledger
 from resledger.schemas import BadInput, JobStarted, micros
 from resledger.schemas.times import SECOND
-from resledger.streams.sources.slurm import rest
-from resledger.streams.sources.slurm.sacct import read_runs
-from resledger.streams.sources.slurm.saved import read_snapshot
-from resledger.streams.sources.slurm.translate import Translator
+from resledger.streams.bridges.slurm import json_reader
+from resledger.streams.bridges.slurm.sacct import read_runs
+from resledger.streams.bridges.slurm.snapshot_files import read_snapshot
+from resledger.streams.bridges.slurm.translate import Translator
 
 from support import ROOT, ask, run
 
@@ -146,7 +146,9 @@ def test_json_of_later_api_versions():
         "slurmd_start_time": number(1),
     }
     node |= {"real_memory": 900, "specialized_memory": 100, "alloc_cpus": 2, "alloc_memory": 50}
-    nodes = rest.read_nodes(json.dumps({"nodes": [node | {"gres_used": "gpu:h100:2(IDX:0,3)"}]}))
+    nodes = json_reader.read_nodes(
+        json.dumps({"nodes": [node | {"gres_used": "gpu:h100:2(IDX:0,3)"}]})
+    )
     assert (nodes["n1"].status, nodes["n1"].capacity) == (
         "CLOSED",
         {"cpu": 6, "mem": 800 * MIB, "gpu": 4},
@@ -161,7 +163,7 @@ def test_json_of_later_api_versions():
     job["job_resources"] = {
         "nodes": {"allocation": [share | {"sockets": [{"index": 1, "cores": cores}]}]}
     }
-    found = rest.read_jobs(json.dumps({"jobs": [job]}), nodes)["7"].shares["n1"]
+    found = json_reader.read_jobs(json.dumps({"jobs": [job]}), nodes)["7"].shares["n1"]
     assert found.reserved == nodes["n1"].allocated
     assert found.devices == {"cpu": ("6", "7"), "gpu": ("0", "3")}
 

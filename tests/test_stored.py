@@ -14,12 +14,12 @@ from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 from cramjam import zstd
 
 from resledger.projections import Ledger
-from resledger.projections.saved import SavedShard, SavedWorker
+from resledger.projections.shard.state import SavedShard, SavedWorker
 from resledger.schemas import avro, from_json, to_json
-from resledger.streams import checkpoints
-from resledger.streams.address import parse_log
-from resledger.streams.kafka_topics import admin_client
-from resledger.streams.outline import Outline
+from resledger.streams.checkpoints import codec
+from resledger.streams.checkpoints.time_index import Outline
+from resledger.streams.log.address import parse_log
+from resledger.streams.log.kafka.topics import admin_client
 
 from strategies import random_event
 from support import ROOT, ask, event, eventually, output, run
@@ -107,7 +107,7 @@ async def test_a_log_with_all_that_was_derived_from_it(release, log, workers):
     stored = await output(log, "checkpoints")
     formats = {avro.unpack(stored[key])[1]["format"] for key in stored if key.endswith(b"manifest")}
     worker = workers.start(log)
-    assert ("is restored" in worker.output) == (formats == {checkpoints.FORMAT})
+    assert ("is restored" in worker.output) == (formats == {codec.FORMAT})
     assert "damaged" not in worker.output
     assert_gives_the_releases_answers(worker.url, release)
     assert_takes_a_new_event(log)
@@ -130,13 +130,11 @@ def test_the_saved_state_changes_only_with_the_checkpoint_format():
     logs.append(map(from_json, map(json.loads, (RELEASES[0] / "backup.jsonl").open())))
     for events in logs:
         shard = Ledger().fold(events).shards[0]
-        _, chunks = checkpoints.pack(
-            checkpoints.Checkpoint(shard, 1, checkpoints.Mark(0, 0), Outline())
-        )
+        _, chunks = codec.pack(codec.Checkpoint(shard, 1, codec.Mark(0, 0), Outline()))
         for line in bytes(zstd.decompress(b"".join(chunks.values()))).splitlines():
             digest.update(json.dumps(json.loads(line), sort_keys=True).encode())
     known = json.loads((STORED / "checkpoint_formats.json").read_text())
-    assert known.get(str(checkpoints.FORMAT)) == digest.hexdigest(), (
-        "The same logs are now saved differently. Raise checkpoints.FORMAT, say so in the "
+    assert known.get(str(codec.FORMAT)) == digest.hexdigest(), (
+        "The same logs are now saved differently. Raise codec.FORMAT, say so in the "
         "changelog, and add the new digest to checkpoint_formats.json."
     )

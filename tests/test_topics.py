@@ -13,8 +13,8 @@ from resledger.infra.kafka import free_port
 from resledger.projections import POOLS
 from resledger.schemas import LedgerError
 from resledger.streams import Producer
-from resledger.streams.address import parse_log
-from resledger.streams.kafka_topics import admin_client
+from resledger.streams.log.address import parse_log
+from resledger.streams.log.kafka.topics import admin_client
 
 from support import SCENARIOS, event, eventually, run
 

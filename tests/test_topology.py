@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from resledger.api import Client
 from resledger.projections import ACCOUNTS, FINDINGS, PARTITIONS, POOLS, Ledger
-from resledger.projections.fit import FIT, Request, parse_need
+from resledger.projections.tables.fit import FIT, Request, parse_need
 from resledger.schemas import BadInput, micros
 from resledger.schemas.json_form import parse_line
 from resledger.streams import Producer

@@ -10,10 +10,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from resledger.projections.usage import Meter, Period
+from resledger.projections.history.usage import Meter, Period
 from resledger.schemas import micros, to_json
 from resledger.schemas.times import SECOND
-from resledger.streams.sources.simulator import Workload, simulate
+from resledger.streams.simulation.cluster import Workload, simulate
 
 import model
 from strategies import logs

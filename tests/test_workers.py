@@ -13,11 +13,11 @@ from resledger.projections.ledger import TOPOLOGY
 from resledger.schemas import Round, Unavailable, avro, encode, now
 from resledger.schemas.times import HOUR
 from resledger.streams import Producer
-from resledger.streams.address import parse_log
-from resledger.streams.files import json_line
-from resledger.streams.log import open_log
-from resledger.streams.records import partition_of
-from resledger.streams.sources.simulator import Workload, simulate
+from resledger.streams.log.address import parse_log
+from resledger.streams.log.files import json_line
+from resledger.streams.log.protocol import open_log
+from resledger.streams.log.routing import partition_of
+from resledger.streams.simulation.cluster import Workload, simulate
 
 from support import ask, event, eventually, output, run
 

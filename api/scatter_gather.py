@@ -1,0 +1,122 @@
+"""Answering a query from whichever workers own the partitions that it needs."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Annotated, Any, Final, Generic, TypeVar, cast
+
+import aiohttp
+import msgspec
+
+from resledger.api.models import MAX_LIMIT, Problem
+from resledger.projections.ledger import TOPOLOGY
+from resledger.projections.tables.catalog import TABLES
+from resledger.projections.tables.fit import FIT
+from resledger.projections.tables.query import Query, R, combine, select
+from resledger.schemas.errors import BadInput, Unavailable
+from resledger.schemas.position import Position
+from resledger.streams.log.routing import partition_of
+from resledger.streams.worker.owned_shards import Node
+
+S = TypeVar("S")
+
+_TRIES: Final = 5
+WAIT_SECONDS: Final = 5  # For `min_position`.
+_GRACE_SECONDS: Final = 0.25  # Without one: a restore is a 503 and not a queue of requests.
+_HERE: Final = ""  # Also for a partition with no known owner, which is then refused here.
+PEER_PATH: Final = "/internal/v1/select"
+
+
+class PeerRequest(msgspec.Struct):
+    table: str
+    where: dict[str, Any]
+    after: tuple[Any, ...] | None
+    limit: Annotated[int, msgspec.Meta(ge=1, le=2 * MAX_LIMIT)] | None
+    arguments: Any
+    wanted: dict[int, int]  # The partitions to read, and the offset that each must have reached.
+
+
+class Selection(msgspec.Struct, Generic[S]):
+    rows: list[S]
+    position: dict[int, int]
+
+
+class Gatherer:
+    def __init__(self, node: Node, peers: aiohttp.ClientSession) -> None:
+        self._node = node
+        self._peers = peers
+
+    async def answer(self, query: Query[R], at_least: Position) -> tuple[list[R], Position]:
+        node, partitions = self._node, self._node.log.partitions
+        if any(partition >= partitions for partition in at_least):
+            raise BadInput(
+                f"min_position is from another log: this one has {partitions} partitions"
+            )
+        at_least = Position(at_least)
+        for _ in range(_TRIES):
+            selections = await self._select_everywhere(query, at_least)
+            definitions = {node.topology.offset, *(one.position[TOPOLOGY] for one in selections)}
+            if len(definitions) == 1 or not query.table.joins_topology:
+                position = Position(item for one in selections for item in one.position.items())
+                position[TOPOLOGY] = node.topology.offset
+                rows = [one.rows for one in selections]
+                return combine(query, rows, partitions, node.topology), position
+            at_least[TOPOLOGY] = max(definitions)
+        raise Unavailable("the topology is changing too fast for the workers to agree on it")
+
+    async def _select_everywhere(self, query: Query[R], at_least: Position) -> list[Selection[Any]]:
+        node, partitions = self._node, self._node.log.partitions
+        worker = query.only_worker
+        needed = range(partitions) if worker is None else [partition_of(worker, partitions)]
+        by_owner: dict[str, dict[int, int]] = defaultdict(
+            lambda: {TOPOLOGY: at_least.get(TOPOLOGY, 0)}
+        )
+        for partition in (*needed, TOPOLOGY):
+            by_owner[node.owners.get(partition, _HERE)][partition] = at_least.get(partition, 0)
+        here = self._select_here(query, by_owner.pop(_HERE))
+        if not by_owner:
+            return [await here]
+        there = (self._ask(url, query, wanted) for url, wanted in by_owner.items())
+        return await asyncio.gather(here, *there)
+
+    async def _select_here(self, query: Query[R], wanted: Mapping[int, int]) -> Selection[Any]:
+        node = self._node
+        await node.reach(wanted, WAIT_SECONDS if any(wanted.values()) else _GRACE_SECONDS)
+        shards = [node.held[partition].shard for partition in wanted if partition != TOPOLOGY]
+        position = {TOPOLOGY: node.topology.offset} | {one.partition: one.offset for one in shards}
+        return Selection(select(query, shards, node.topology), position)
+
+    async def serve_peer(self, body: bytes) -> bytes:
+        """Never forwards, so workers that disagree about owners cannot pass a request around."""
+        try:
+            asked = msgspec.json.decode(body, type=PeerRequest)
+            table = FIT if asked.table == FIT.name else TABLES[asked.table]
+            arguments = table.arguments and msgspec.convert(asked.arguments, table.arguments)
+            query = table.query(asked.where, asked.after, asked.limit, arguments)
+        except (msgspec.DecodeError, KeyError, RecursionError, UnicodeError) as error:
+            raise BadInput(f"this is not a worker's request: {error}") from None
+        return msgspec.json.encode(await self._select_here(query, asked.wanted))
+
+    async def _ask(self, url: str, query: Query[R], wanted: dict[int, int]) -> Selection[Any]:
+        table, shape = query.table, cast(Any, Selection)
+        asked = PeerRequest(
+            table.name, dict(query.where), query.after, query.limit, query.arguments, wanted
+        )
+        try:
+            async with self._peers.post(
+                url.rstrip("/") + PEER_PATH, data=msgspec.json.encode(asked), allow_redirects=False
+            ) as response:
+                body = await response.read()
+            if response.status != 200:
+                detail = msgspec.json.decode(body, type=Problem).detail
+                if response.status == 400:
+                    raise BadInput(detail)
+                raise Unavailable(f"the worker at {url} says: {detail}")
+            selection: Selection[Any] = msgspec.json.decode(
+                body, type=shape[table.share or table.row]
+            )
+        except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError):
+            raise Unavailable(
+                f"the worker at {url}, which owns partition {max(wanted)}, does not answer"
+            ) from None
+        return selection

@@ -1,0 +1,77 @@
+"""Getting an answer from whatever `--from` names."""
+
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import aclosing, asynccontextmanager
+from typing import TYPE_CHECKING, Any, Final, TypeGuard
+
+import click
+
+from resledger.cli import options
+from resledger.projections.tables.query import Query, R, Table
+from resledger.schemas.events import Event
+from resledger.streams.log.address import Address, Service, parse_address
+from resledger.streams.replay.answer import answer
+from resledger.streams.replay.reader import Source, open_source
+from resledger.streams.replay.replay import Moment, find_cut, read_until
+
+if TYPE_CHECKING:
+    from resledger.api.client import Client
+
+query_source: Final = options.from_option(
+    parse_address, f"A running worker's http:// address, {options.SOURCES}."
+)
+
+
+def is_live(address: Address, moment: Moment) -> TypeGuard[Service]:
+    """Whether a service's tables have the answer. They know only the present."""
+    return isinstance(address, Service) and moment == Moment()
+
+
+def connect(service: Service) -> "Client":
+    from resledger.api.client import Client  # Late, so that reading a file does not load aiohttp.
+
+    return Client(service.url)
+
+
+@asynccontextmanager
+async def replaying(address: Address) -> AsyncIterator[Source]:
+    """The events behind an address. A service has none to give, but says where they are."""
+    if isinstance(address, Service):
+        async with connect(address) as client:
+            address = await client.log_address()
+    with options.progress_bar("Replaying") as progress:
+        async with open_source(address, progress) as source:
+            yield source
+
+
+async def feed(address: Address, moment: Moment, apply: Callable[[int, int, Event], None]) -> None:
+    rejected = 0
+    async with replaying(address) as source:
+        cut = await find_cut(source, moment)
+        async with aclosing(read_until(source, cut, None)) as batches:
+            async for batch in batches:
+                rejected += len(batch.rejected)
+                for offset, event in batch.events:
+                    apply(batch.partition, offset, event)
+    warn_of_rejected(rejected)
+
+
+def warn_of_rejected(count: int) -> None:
+    if count:
+        click.echo(f"Left out: {count:,} rejected. `resledger rejected` lists them.", err=True)
+
+
+async def fetch_rows(
+    address: Address, table: Table[R], where: Mapping[str, Any], moment: Moment
+) -> list[R]:
+    if is_live(address, moment):
+        async with connect(address) as client:
+            return await client.rows(table, **where)
+    return await replay_for(address, table.query(where), moment)
+
+
+async def replay_for(address: Address, query: Query[R], moment: Moment) -> list[R]:
+    async with replaying(address) as source:
+        rows, rejected = await answer(source, query, moment)
+    warn_of_rejected(rejected)
+    return rows

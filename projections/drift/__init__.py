@@ -1,0 +1,1 @@
+"""Comparing a scheduler's reports with the ledger, and naming its mistakes."""

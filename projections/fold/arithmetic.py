@@ -1,0 +1,106 @@
+"""Arithmetic on amounts by resource. A sum leaves its zeros out."""
+
+from collections.abc import Iterable, Mapping
+from typing import TypeVar, final
+
+from mypy_extensions import mypyc_attr
+
+from resledger.projections.fold.facts import Job, Worker
+
+T = TypeVar("T")
+
+
+@final
+@mypyc_attr(acyclic=True)
+class Sum:
+    __slots__ = ("charged", "reserved")
+
+    def __init__(self) -> None:
+        self.charged = 0
+        self.reserved = 0
+
+
+@final
+class Sums:
+    """The charges and the reservations of some jobs."""
+
+    __slots__ = ("by_resource",)
+
+    def __init__(self) -> None:
+        self.by_resource: dict[str, Sum] = {}
+
+    def add(self, resource: str, charged: int, reserved: int) -> None:
+        both = self.by_resource.get(resource)
+        if both is None:
+            both = self.by_resource[resource] = Sum()
+        both.charged += charged
+        both.reserved += reserved
+        if both.charged == 0 and both.reserved == 0:
+            del self.by_resource[resource]
+
+    def add_job(self, job: Job) -> None:
+        for hold in job.holds:
+            self.add(hold.resource, hold.charge(), hold.reservation())
+
+    @property
+    def charged(self) -> dict[str, int]:
+        return {name: both.charged for name, both in self.by_resource.items() if both.charged}
+
+    @property
+    def reserved(self) -> dict[str, int]:
+        return {name: both.reserved for name, both in self.by_resource.items() if both.reserved}
+
+
+def sum_jobs(worker: Worker) -> Sums:
+    sums = Sums()
+    for job in worker.jobs.values():
+        sums.add_job(job)
+    return sums
+
+
+@final
+class AccountSums:
+    def __init__(self) -> None:
+        self.jobs = 0
+        self.every = Sums()
+        self.frozen = Sums()  # Of its jobs on frozen workers.
+
+
+def sum_by_account(workers: list[Worker]) -> dict[str | None, AccountSums]:
+    accounts: dict[str | None, AccountSums] = {}
+    for worker in workers:
+        for job in worker.jobs.values():
+            sums = accounts.get(job.account)
+            if sums is None:
+                sums = accounts[job.account] = AccountSums()
+            sums.jobs += 1
+            sums.every.add_job(job)
+            if worker.frozen:
+                sums.frozen.add_job(job)
+    return accounts
+
+
+def add(totals: dict[T, int], key: T, amount: int) -> None:
+    if amount := amount + totals.get(key, 0):
+        totals[key] = amount
+    elif key in totals:
+        del totals[key]
+
+
+def total(parts: Iterable[Mapping[str, int]]) -> dict[str, int]:
+    sums: dict[str, int] = {}
+    for part in parts:
+        for resource, amount in part.items():
+            add(sums, resource, amount)
+    return sums
+
+
+def minus(amounts: dict[str, int], others: dict[str, int]) -> dict[str, int]:
+    left = {resource: amount for resource, amount in amounts.items() if amount}
+    for resource, amount in others.items():
+        add(left, resource, -amount)
+    return left
+
+
+def by_name(by_resource: Mapping[str, T]) -> dict[str, T]:
+    return dict(sorted(by_resource.items()))

@@ -1,0 +1,173 @@
+"""What the log says about a worker and its jobs. No total is kept here: see `pool`.
+
+There are millions of jobs, so they are plain classes, which compile to C structs.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from sys import intern
+from typing import Final, final
+
+from mypy_extensions import mypyc_attr
+
+from resledger.projections.fold.log_point import Loss, Place
+from resledger.schemas.events import Status
+
+NEVER: Final = -1  # Before every event.
+ABSENT: Final = -1  # Less than every amount.
+
+
+@final
+@mypyc_attr(acyclic=True)
+class Hold:
+    """One job's part in one resource."""
+
+    __slots__ = ("reserved", "resource", "sample")
+
+    def __init__(self, resource: str, reserved: int, sample: int) -> None:
+        self.resource = intern(resource)  # Or a million jobs would each keep their own "cpu".
+        self.reserved = reserved
+        self.sample = sample
+
+    def reservation(self) -> int:
+        return self.reserved if self.reserved > 0 else 0
+
+    def charge(self) -> int:
+        """Rule 2: the larger of the reservation and the last sample, either being 0 if absent."""
+        larger = self.sample if self.sample > self.reserved else self.reserved
+        return larger if larger > 0 else 0
+
+
+@final
+@mypyc_attr(acyclic=True)
+class Job:
+    __slots__ = (
+        "account",
+        "changed_at",
+        "devices",
+        "holds",
+        "partition",
+        "placed_at",
+        "placed_offset",
+        "started_at",
+        "user",
+    )
+
+    def __init__(self, started_at: int, changed_at: int) -> None:
+        self.started_at = started_at
+        self.changed_at = changed_at
+        self.holds: tuple[Hold, ...] = ()  # So few that a search beats a dict, and is smaller.
+        self.account: str | None = None
+        self.user: str | None = None
+        self.partition: str | None = None
+        self.devices: dict[str, tuple[str, ...]] | None = None
+        self.placed_offset = self.placed_at = NEVER
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Job) or len(self.holds) != len(other.holds):
+            return False
+        for mine, theirs in zip(self.holds, other.holds):
+            if mine.resource != theirs.resource:
+                return False
+            if mine.reserved != theirs.reserved or mine.sample != theirs.sample:
+                return False
+        return (
+            self.started_at == other.started_at
+            and self.changed_at == other.changed_at
+            and self.account == other.account
+            and self.user == other.user
+            and self.partition == other.partition
+            and (self.devices is other.devices or self.devices == other.devices)
+            and self.placed_offset == other.placed_offset
+            and self.placed_at == other.placed_at
+        )
+
+    def sample(self, resource: str) -> int:
+        hold = self._find(resource)
+        return ABSENT if hold is None else hold.sample
+
+    def hold(self, resource: str) -> Hold:
+        """The job's hold on that resource, which is made if there is none."""
+        hold = self._find(resource)
+        if hold is None:
+            hold = Hold(resource, ABSENT, ABSENT)
+            self.holds += (hold,)
+        return hold
+
+    def _find(self, resource: str) -> Hold | None:
+        for hold in self.holds:
+            if hold.resource == resource:
+                return hold
+        return None
+
+    def reserve(self, amounts: dict[str, int]) -> None:
+        """Replace the reservation, and keep the samples."""
+        holds = [Hold(name, amount, self.sample(name)) for name, amount in amounts.items()]
+        for hold in self.holds:
+            if hold.sample != ABSENT and hold.resource not in amounts:
+                holds.append(Hold(hold.resource, ABSENT, hold.sample))
+        self.holds = tuple(holds)
+
+    def label(self, account: str | None, user: str | None, partition: str | None) -> None:
+        """Take whichever labels are given."""
+        if account is not None:
+            self.account = intern(account)
+        if user is not None:
+            self.user = intern(user)
+        if partition is not None:
+            self.partition = intern(partition)
+
+    def place(self, offset: int, at: int) -> None:
+        self.placed_offset, self.placed_at = offset, at
+
+    @property
+    def placed(self) -> Place:
+        """Where it got its account, partition and devices."""
+        return Place(self.placed_offset, self.placed_at)
+
+    @property
+    def reserved(self) -> dict[str, int]:
+        return {hold.resource: hold.reserved for hold in self.holds if hold.reserved != ABSENT}
+
+    @property
+    def samples(self) -> dict[str, int]:
+        return {hold.resource: hold.sample for hold in self.holds if hold.sample != ABSENT}
+
+    def charge(self) -> dict[str, int]:
+        return {
+            hold.resource: hold.charge()
+            for hold in self.holds
+            if hold.reserved != ABSENT or hold.sample > 0
+        }
+
+
+@final
+@dataclass
+class Worker:
+    status: Status = "OK"
+    capacity: dict[str, int] = field(default_factory=dict)
+    devices: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    jobs: dict[str, Job] = field(default_factory=dict)
+    ends: dict[str, int] = field(default_factory=dict)
+    latest_at: int = NEVER
+    declared_at: int = NEVER
+    status_at: int = NEVER
+    resynced_at: int = NEVER
+    reported_at: dict[str, int] = field(default_factory=dict)
+    frozen_since: Place | None = None
+    declared: Place | None = None  # Where it got its devices.
+    # Since the last complete resync, and not since accounted for.
+    lost: dict[str, Loss] = field(default_factory=dict)
+    adopted: dict[str, Place] = field(default_factory=dict)
+
+    @property
+    def frozen(self) -> bool:
+        return self.frozen_since is not None
+
+    @property
+    def listed(self) -> bool:
+        return self.status != "REMOVED" or bool(self.jobs)
+
+    @property
+    def offered(self) -> Mapping[str, int]:
+        return {} if self.status == "REMOVED" else self.capacity

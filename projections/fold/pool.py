@@ -1,0 +1,103 @@
+"""A worker's running totals in the live fold, and the one guard on them."""
+
+from collections import Counter
+from typing import final
+
+from resledger.projections.fold.arithmetic import Sums, add, minus, sum_jobs
+from resledger.projections.fold.facts import Job, Worker
+from resledger.projections.fold.rules import Books
+from resledger.schemas.events import Basis
+
+
+@final
+class Pool(Books):
+    """What it gives out are copies, and inside only `shift` writes to the totals."""
+
+    __slots__ = ("_distinct", "_holders", "_sums", "moved", "worker")
+
+    def __init__(self, worker: Worker, in_use: dict[str, int], counts: Counter[str]) -> None:
+        super().__init__(counts)
+        self.worker = worker
+        self._sums = Sums()
+        for resource, amount in in_use.items():
+            self._sums.add(resource, amount, 0)
+        for resource, amount in sum_jobs(worker).reserved.items():
+            self._sums.add(resource, 0, amount)
+        self.moved = True  # Set by any change to a total. The shard clears it after each event.
+        # Kept only from the first time that the distinct figure is asked for.
+        self._distinct: dict[str, int] = {}
+        self._holders: dict[tuple[str, str], int] | None = None
+
+    def shift(self, resource: str, charged: int, reserved: int = 0) -> None:
+        frozen = self.worker.frozen_since is not None
+        self._sums.add(resource, 0 if frozen else charged, reserved)  # Rule 3: the freeze.
+        self.moved = True
+
+    def charge(self, job: Job) -> None:
+        for hold in job.holds:
+            self.shift(hold.resource, hold.charge(), hold.reservation())
+        if self._holders is not None:
+            self._book_distinct(self._holders, job, 1)
+
+    def release(self, job: Job) -> None:
+        # Not `charge` with a sign: compiled, multiplying a negative takes the slow path.
+        for hold in job.holds:
+            self.shift(hold.resource, -hold.charge(), -hold.reservation())
+        if self._holders is not None:
+            self._book_distinct(self._holders, job, -1)
+
+    def thaw(self) -> None:
+        for resource, amount in minus(sum_jobs(self.worker).charged, self.in_use).items():
+            self.shift(resource, amount)
+
+    @property
+    def in_use(self) -> dict[str, int]:
+        return self._sums.charged
+
+    @property
+    def reserved(self) -> dict[str, int]:
+        return self._sums.reserved
+
+    def figure(self, basis: Basis, resource: str) -> int:
+        """What a report on that basis is compared with."""
+        if basis == "distinct":
+            self._count_devices()
+            return self._distinct.get(resource, 0)
+        both = self._sums.by_resource.get(resource)
+        return 0 if both is None else both.charged if basis == "charged" else both.reserved
+
+    def figures(self, basis: Basis) -> dict[str, int]:
+        if basis == "distinct":
+            self._count_devices()
+            return self._distinct.copy()
+        return self.in_use if basis == "charged" else self.reserved
+
+    def overloaded(self) -> list[str]:
+        """What is only ever sampled, and never declared or reserved, has no limit."""
+        capacity = self.worker.capacity
+        return [
+            resource
+            for resource, both in self._sums.by_resource.items()
+            if both.charged > capacity.get(resource, 0) and (both.reserved or resource in capacity)
+        ]
+
+    def is_held(self, resource: str, device: str) -> bool:
+        return (resource, device) in self._count_devices()
+
+    def _count_devices(self) -> dict[tuple[str, str], int]:
+        if self._holders is None:
+            self._holders = {}
+            for job in self.worker.jobs.values():
+                self._book_distinct(self._holders, job, 1)
+        return self._holders
+
+    def _book_distinct(self, holders: dict[tuple[str, str], int], job: Job, sign: int) -> None:
+        """A device counts once however many jobs hold it. A job that names none counts whole."""
+        for resource, amount in job.reserved.items():
+            devices = (job.devices or {}).get(resource)
+            for device in devices or ():
+                held = (resource, device) in holders
+                add(holders, (resource, device), sign)
+                add(self._distinct, resource, ((resource, device) in holders) - held)
+            if not devices:
+                add(self._distinct, resource, sign * amount)

@@ -1,0 +1,1 @@
+"""Questions about a period: usage, and changes to the cluster."""

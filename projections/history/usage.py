@@ -1,0 +1,180 @@
+"""Usage: what each job held, times how long it held it.
+
+Sums are whole resource-microseconds, so usage over adjoining periods adds up exactly.
+"""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta, tzinfo
+from decimal import Decimal
+from typing import Final, Literal, NamedTuple
+
+from resledger.projections.fold.facts import NEVER, Job, Worker
+from resledger.projections.fold.rebuild import Rebuild
+from resledger.schemas.errors import BadInput
+from resledger.schemas.events import (
+    Event,
+    JobFinished,
+    JobResized,
+    JobStarted,
+    Resync,
+    Round,
+    Rusage,
+    WorkerEvent,
+    WorkerStatus,
+)
+from resledger.schemas.rows import UsageRow
+from resledger.schemas.times import HOUR, SECOND, as_datetime
+
+MAX_BUCKETS: Final = 100_000
+# How long a job's stretches are kept apart, in case its end arrives dated before some of them.
+_LATENESS: Final = HOUR
+
+
+@dataclass(frozen=True)
+class Period:
+    by: Literal["account", "user", "partition", "worker"]
+    since: int = 0
+    until: int | None = None
+    bucket: Literal["hour", "day"] | None = None
+    zone: tzinfo = UTC
+
+
+class _Stretch(NamedTuple):
+    """From `start` until the next one, a job held this."""
+
+    start: int
+    label: str | None
+    reserved: Mapping[str, int]
+    charge: Mapping[str, int]
+
+
+class _Run(NamedTuple):
+    job: Job
+    stretches: deque[_Stretch]
+
+
+class Meter:
+    def __init__(self, period: Period) -> None:
+        self._period = period
+        self._facts: dict[int, Rebuild] = defaultdict(Rebuild)
+        self._runs: dict[str, dict[str, _Run]] = defaultdict(dict)
+        self._lost_at: dict[tuple[str, str], int] = {}
+        self._latest = 0
+        self._bucket = (0, 0)  # The bounds of the one last used.
+        self._sums: dict[tuple[int, str | None], tuple[Counter[str], Counter[str]]] = defaultdict(
+            lambda: (Counter(), Counter())
+        )
+
+    def apply(self, partition: int, offset: int, event: Event) -> None:
+        self._latest = max(self._latest, event.at)
+        facts = self._facts[partition]
+        if isinstance(event, Round):
+            facts.derive(event.at)
+        elif isinstance(event, WorkerEvent) and not facts.apply(offset, event):
+            worker, runs = facts.workers[event.worker].worker, self._runs[event.worker]
+            for job in _affected(event, worker, runs):
+                self._update(event, job, worker.jobs.get(job), runs)
+
+    def rows(self) -> list[UsageRow]:
+        """Ends the metering."""
+        until = self._latest if self._period.until is None else self._period.until
+        for runs in self._runs.values():
+            for run in runs.values():
+                self._close(run, until)
+        self._runs.clear()
+        return [
+            UsageRow(
+                as_datetime(start) if self._period.bucket else None, label, *map(_seconds, sums)
+            )
+            for (start, label), sums in sorted(
+                self._sums.items(), key=lambda item: (item[0][0], item[0][1] or "")
+            )
+        ]
+
+    def _update(
+        self, event: WorkerEvent, name: str, job: Job | None, runs: dict[str, _Run]
+    ) -> None:
+        run = runs.get(name)
+        if run and run.job is not job:
+            self._close(runs.pop(name), event.at)
+            if not isinstance(event, JobFinished | JobStarted):
+                self._lost_at[event.worker, name] = event.at
+            run = None
+        if job is None:
+            return
+        by = self._period.by
+        held = event.worker if by == "worker" else getattr(job, by), job.reserved, job.charge()
+        if run is None:
+            start = event.at if job.started_at == NEVER else job.started_at
+            # A job that was lost and is adopted again has been counted up to its loss.
+            start = max(start, self._lost_at.pop((event.worker, name), start))
+            runs[name] = _Run(job, deque([_Stretch(start, *held)]))
+        elif held != run.stretches[-1][1:]:
+            stretches = run.stretches
+            stretches.append(_Stretch(max(event.at, stretches[-1].start), *held))
+            while len(stretches) > 1 and stretches[1].start < event.at - _LATENESS:
+                self._add(stretches.popleft(), stretches[0].start)
+
+    def _close(self, run: _Run, end: int) -> None:
+        for stretch in reversed(run.stretches):
+            self._add(stretch, end)
+            end = min(end, stretch.start)
+
+    def _add(self, stretch: _Stretch, end: int) -> None:
+        period = self._period
+        end = end if period.until is None else min(end, period.until)
+        for bucket, length in self._split(max(stretch.start, period.since), end):
+            for sums, held in zip(self._sums[bucket, stretch.label], stretch[2:], strict=True):
+                for resource, amount in held.items():
+                    sums[resource] += amount * length
+
+    def _split(self, start: int, end: int) -> Iterator[tuple[int, int]]:
+        if self._period.bucket is None:
+            if start < end:
+                yield 0, end - start
+            return
+        if end - start > MAX_BUCKETS * HOUR * (24 if self._period.bucket == "day" else 1):
+            raise BadInput(f"a job spans over {MAX_BUCKETS:,} buckets: give --since and --until")
+        while start < end:
+            if not self._bucket[0] <= start < self._bucket[1]:
+                self._bucket = _bucket_of(
+                    as_datetime(start).astimezone(self._period.zone), self._period
+                )
+            first, last = self._bucket
+            yield first, min(end, last) - start
+            start = last
+
+
+def _bucket_of(local: datetime, period: Period) -> tuple[int, int]:
+    hour = local.replace(minute=0, second=0, microsecond=0)
+    if period.bucket == "hour":
+        return _since_epoch(hour), _since_epoch(hour) + HOUR
+    day = hour.replace(hour=0, fold=0)  # A day is 23 or 25 hours long when the clocks change.
+    return _since_epoch(day), _since_epoch(day + timedelta(days=1))
+
+
+def _since_epoch(moment: datetime) -> int:
+    return int(moment.timestamp()) * SECOND
+
+
+def _affected(event: WorkerEvent, worker: Worker, runs: Mapping[str, _Run]) -> Iterable[str]:
+    if isinstance(event, JobStarted | JobResized | JobFinished):
+        return [event.job]
+    if isinstance(event, Rusage):
+        return {job for samples in event.usage.values() for job in samples}
+    if isinstance(event, Resync) or (isinstance(event, WorkerStatus) and event.status == "REMOVED"):
+        return runs.keys() | worker.jobs.keys()
+    return ()
+
+
+def _seconds(sums: Mapping[str, int]) -> dict[str, int | Decimal]:
+    """Exact: built from digits, because Decimal's arithmetic rounds."""
+    return {
+        resource: Decimal(f"{count // SECOND}.{count % SECOND:06}".rstrip("0"))
+        if count % SECOND
+        else count // SECOND
+        for resource, count in sorted(sums.items())
+        if count
+    }

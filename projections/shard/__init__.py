@@ -1,0 +1,1 @@
+"""Everything derived from one partition of the log, and its saved form."""

@@ -1,0 +1,148 @@
+"""Everything derived from one partition of the log: the live fold, checked by the rebuild."""
+
+from collections import Counter, deque
+from dataclasses import fields
+from datetime import datetime
+from typing import Final, cast, final
+
+from resledger.projections.drift.detector import Drift
+from resledger.projections.fold import rules, serialize
+from resledger.projections.fold.arithmetic import minus
+from resledger.projections.fold.facts import NEVER, Worker
+from resledger.projections.fold.log_point import Place
+from resledger.projections.fold.pool import Pool
+from resledger.projections.fold.rebuild import Derived, Rebuild
+from resledger.schemas.events import Round, Rusage, WorkerEvent
+from resledger.schemas.rows import FindingRow, RoundRow
+from resledger.schemas.times import as_datetime
+
+KEPT_ROUNDS: Final = 1000
+KEPT_FINDINGS: Final = 1000
+JOBS_PER_FINDING: Final = 100
+
+
+@final
+class Shard:
+    def __init__(self, partition: int = 0) -> None:
+        self.partition = partition
+        self.offset = 0  # The next one to fold.
+        self.latest_at = NEVER  # Of any event folded.
+        self.pools: dict[str, Pool] = {}
+        self.rebuild = Rebuild()
+        self.drift = Drift(partition)
+        self.counts: Counter[str] = Counter()
+        self.rounds: dict[tuple[datetime, int], RoundRow] = {}
+        self.findings: deque[FindingRow] = deque(maxlen=KEPT_FINDINGS)
+        self.overloads: dict[str, dict[str, Place]] = {}  # Since when, by worker and resource.
+        self.corrections = 0  # By this process.
+        self.touched: set[str] = set()  # Workers whose pool may have changed. Readers empty it.
+
+    def apply(self, offset: int, event: WorkerEvent | Round) -> rules.Refusal:
+        at = event.at
+        self.latest_at = max(self.latest_at, at)
+        if type(event) is Round:
+            return self._round(offset, event)
+        event = cast(WorkerEvent, event)
+        self.rebuild.apply(offset, event)
+        name = event.worker
+        pool = self.pools.get(name)
+        if pool is None:
+            pool = self.pools[name] = Pool(Worker(), {}, self.counts)
+        # The live fold. Drift makes the call to the rules, to see the pool before and after.
+        refusal = self.drift.apply(offset, event, pool)
+        if pool.moved or type(event) is not Rusage:  # Most ticks stay within their reservations.
+            pool.moved = False
+            self.touched.add(name)
+            if pool.worker.declared is not None:
+                self._note_overloads(name, pool, offset, at)
+        return refusal
+
+    def _note_overloads(self, name: str, pool: Pool, offset: int, at: int) -> None:
+        over = pool.overloaded()
+        if over or name in self.overloads:
+            began = self.overloads.pop(name, {})
+            if over:
+                self.overloads[name] = {one: began.get(one) or Place(offset, at) for one in over}
+
+    def _round(self, offset: int, marker: Round) -> rules.Refusal:
+        at = as_datetime(marker.at)
+        if (at, marker.round) in self.rounds:
+            if self.partition == 0:  # Every partition sees it, and the counts are summed.
+                self.counts["ignored-round-repeated"] += 1
+            return "ignored-round-repeated"
+        self.rebuild.derive(marker.at)
+        listed = frozen = 0
+        wrong: list[str] = []
+        for name, derived in self.rebuild.workers.items():
+            pool = self.pools.get(name)
+            listed += derived.worker.listed
+            frozen += derived.worker.frozen
+            if pool is None or not _may_stand(pool, derived):
+                wrong.append(name)
+        for name in self.pools.keys() - self.rebuild.workers.keys():
+            if rules.is_forgotten(self.pools[name].worker, marker.at):
+                del self.pools[name]
+                self.drift.forget(name)
+            else:
+                wrong.append(name)
+        for name in sorted(wrong):
+            self._correct(name, offset, marker)
+        self.drift.round(offset, marker, self.pools)
+        self.rounds[at, marker.round] = RoundRow(at, marker.round, listed, frozen, len(wrong))
+        if len(self.rounds) > KEPT_ROUNDS:
+            del self.rounds[next(iter(self.rounds))]
+        return None
+
+    def _correct(self, name: str, offset: int, marker: Round) -> None:
+        pool = self.pools.pop(name, None) or Pool(Worker(), {}, self.counts)
+        derived = self.rebuild.workers.get(name)
+        if derived:
+            copy = serialize.restore(serialize.save(derived.worker))
+            self.pools[name] = Pool(copy, derived.in_use, self.counts)
+            if derived.worker.declared:
+                self._note_overloads(name, self.pools[name], offset, marker.at)
+        self.touched.add(name)
+        self.corrections += 1
+        kind, jobs, detail = _describe(pool, derived or Derived(Worker(), {}))
+        self.findings.append(
+            FindingRow(
+                name,
+                kind,
+                self.partition,
+                offset,
+                as_datetime(marker.at),
+                tuple(jobs[:JOBS_PER_FINDING]),
+                f"round {marker.round} replaced the live state: {detail}",
+            )
+        )
+
+
+def _may_stand(pool: Pool, derived: Derived) -> bool:
+    """A worker is left alone when both agree that it is frozen, or on everything."""
+    return (pool.worker.frozen and derived.worker.frozen) or (
+        pool.in_use == derived.in_use
+        and pool.reserved == derived.reserved
+        and pool.worker == derived.worker
+    )
+
+
+def _describe(pool: Pool, derived: Derived) -> tuple[str, list[str], str]:
+    live, rebuilt = pool.worker, derived.worker
+    jobs = sorted(
+        job for job in live.jobs | rebuilt.jobs if live.jobs.get(job) != rebuilt.jobs.get(job)
+    )
+    details = [
+        *_errors("in_use", minus(pool.in_use, derived.in_use)),
+        *_errors("reserved", minus(pool.reserved, derived.reserved)),
+        *[
+            f"{fact.name} differed"
+            for fact in fields(Worker)
+            if getattr(live, fact.name) != getattr(rebuilt, fact.name)
+        ],
+    ]
+    kind = "job-corrected" if jobs else "worker-corrected" if live != rebuilt else "pool-corrected"
+    return kind, jobs, ", ".join(details)
+
+
+def _errors(figure: str, differences: dict[str, int]) -> list[str]:
+    return [f"{figure} {name} was off by {by:+}" for name, by in sorted(differences.items())]

@@ -1,0 +1,128 @@
+"""The partitions and accounts tables: sums over workers that any stream worker may hold."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any, Final
+
+from msgspec import Struct
+
+from resledger.projections.fold.arithmetic import by_name, minus, sum_by_account, total
+from resledger.projections.fold.pool import Pool
+from resledger.projections.fold.topology import Topology, admits
+from resledger.projections.shard.shard import Shard
+from resledger.projections.tables.query import Query, Table
+from resledger.schemas.rows import AccountRow, PartitionRow
+
+
+class Group(Struct, tag="workers"):
+    """Workers that are in just the same partitions. Any set of partitions is a union of groups."""
+
+    partitions: tuple[str, ...]
+    workers: int
+    frozen_workers: int
+    capacity: dict[str, int]
+    in_use: dict[str, int]
+    frozen: dict[str, int]
+    frozen_capacity: dict[str, int]
+
+
+class Held(Struct, tag="jobs"):
+    """An account's jobs on one shard."""
+
+    account: str | None
+    jobs: int
+    reserved: dict[str, int]
+    in_use: dict[str, int]
+    frozen: dict[str, int]
+
+
+def _groups(shard: Shard, query: Query[Any], topology: Topology) -> Iterator[Group]:
+    partitions_of = topology.defined.partitions_of
+    groups: dict[tuple[str, ...], list[Pool]] = defaultdict(list)
+    for name, pool in shard.pools.items():
+        if name in partitions_of and pool.worker.listed:
+            groups[partitions_of[name]].append(pool)
+    for partitions, pools in groups.items():
+        frozen = [pool for pool in pools if pool.worker.frozen]
+        yield Group(
+            partitions,
+            len(pools),
+            len(frozen),
+            total(pool.worker.offered for pool in pools),
+            total(pool.in_use for pool in pools),
+            total(pool.in_use for pool in frozen),
+            total(pool.worker.offered for pool in frozen),
+        )
+
+
+def _sum(shares: Iterable[Group | Held], figure: str) -> dict[str, int]:
+    return by_name(total(getattr(share, figure) for share in shares))
+
+
+def _free(groups: list[Group]) -> dict[str, int]:
+    """Every resource that has capacity is shown, so that a full one reads 0."""
+    capacity = _sum(groups, "capacity")
+    return by_name(dict.fromkeys(capacity, 0) | minus(capacity, _sum(groups, "in_use")))
+
+
+def _add_partitions(groups: list[Group], shards: int, topology: Topology) -> Iterator[PartitionRow]:
+    for name, partition in topology.defined.partitions.items():
+        mine = [group for group in groups if name in group.partitions]
+        known = sum(group.workers for group in mine)
+        yield PartitionRow(
+            partition=name,
+            accounts=tuple(sorted(set(partition.accounts))) if partition.accounts else None,
+            workers=known,
+            unknown_workers=len(set(partition.workers)) - known,
+            frozen_workers=sum(group.frozen_workers for group in mine),
+            capacity=_sum(mine, "capacity"),
+            in_use=_sum(mine, "in_use"),
+            free=_free(mine),
+            frozen=_sum(mine, "frozen"),
+            frozen_capacity=_sum(mine, "frozen_capacity"),
+        )
+
+
+def _accounts(shard: Shard, query: Query[AccountRow], topology: Topology) -> Iterator[Group | Held]:
+    yield from _groups(shard, query, topology)
+    for account, held in sum_by_account([pool.worker for pool in shard.pools.values()]).items():
+        yield Held(account, held.jobs, held.every.reserved, held.every.charged, held.frozen.charged)
+
+
+def _add_accounts(
+    shares: list[Group | Held], shards: int, topology: Topology
+) -> Iterator[AccountRow]:
+    partitions = topology.defined.partitions
+    groups = [share for share in shares if isinstance(share, Group)]
+    held: dict[str | None, list[Held]] = {
+        account: [] for partition in partitions.values() for account in partition.accounts or ()
+    }
+    for share in shares:
+        if isinstance(share, Held):
+            held.setdefault(share.account, []).append(share)
+    for account, parts in held.items():
+        open_ = {name for name, partition in partitions.items() if admits(partition, account or "")}
+        usable = [group for group in groups if open_.intersection(group.partitions)]
+        yield AccountRow(
+            account=account,
+            jobs=sum(part.jobs for part in parts),
+            reserved=_sum(parts, "reserved"),
+            in_use=_sum(parts, "in_use"),
+            frozen=_sum(parts, "frozen"),
+            capacity=_sum(usable, "capacity"),
+            free=_free(usable),
+        )
+
+
+PARTITIONS: Final = Table(
+    "partitions", PartitionRow, ("partition",), _groups, _add_partitions, Group, joins_topology=True
+)
+ACCOUNTS: Final = Table(
+    "accounts",
+    AccountRow,
+    ("account",),
+    _accounts,
+    _add_accounts,
+    Group | Held,
+    joins_topology=True,
+)

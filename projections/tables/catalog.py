@@ -1,0 +1,152 @@
+"""The tables."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
+from typing import Any, Final
+
+from resledger.projections.drift.chart_points import points
+from resledger.projections.drift.evidence import Gauge
+from resledger.projections.fold.arithmetic import by_name
+from resledger.projections.fold.facts import NEVER
+from resledger.projections.fold.pool import Pool
+from resledger.projections.fold.topology import Topology
+from resledger.projections.shard.shard import Shard
+from resledger.projections.tables.aggregates import ACCOUNTS, PARTITIONS
+from resledger.projections.tables.findings import FINDINGS
+from resledger.projections.tables.query import Query, Table, names_from
+from resledger.schemas.rows import (
+    CountRow,
+    Episode,
+    HistoryRow,
+    JobRow,
+    PoolRow,
+    ReportRow,
+    RoundRow,
+)
+from resledger.schemas.times import as_datetime
+
+
+def pool_row(name: str, pool: Pool) -> PoolRow:
+    worker = pool.worker
+    return PoolRow(
+        name,
+        worker.status,
+        worker.frozen,
+        by_name(pool.in_use),
+        by_name(pool.reserved),
+        by_name(worker.offered),
+        len(worker.jobs),
+        None if worker.frozen_since is None else as_datetime(worker.frozen_since.at),
+    )
+
+
+def _pools(shard: Shard, query: Query[PoolRow], topology: Topology) -> Iterator[PoolRow]:
+    return (pool_row(name, pool) for name, pool in query.pools(shard) if pool.worker.listed)
+
+
+def _jobs(shard: Shard, query: Query[JobRow], topology: Topology) -> Iterator[JobRow]:
+    for worker, pool in query.pools(shard):
+        first = query.after[1] if query.after and query.after[0] == worker else ""
+        for name in names_from(first, pool.worker.jobs, query.where.get("job")):
+            job = pool.worker.jobs[name]
+            yield JobRow(
+                worker,
+                name,
+                job.account,
+                job.user,
+                job.partition,
+                None if job.started_at == NEVER else as_datetime(job.started_at),
+                by_name(job.reserved),
+                by_name(job.samples),
+                by_name(job.charge()),
+                by_name(job.devices or {}),
+            )
+
+
+def _episodes(shard: Shard, query: Query[Episode], topology: Topology) -> list[Episode]:
+    drift = shard.drift
+    still_open = (one for name, _ in query.pools(shard) for one in drift.open_episodes(name))
+    return sorted(chain(drift.ended, still_open), key=query.table.key_of)
+
+
+def _gauges(shard: Shard, query: Query[Any]) -> Iterator[tuple[str, Gauge]]:
+    for name, _ in query.pools(shard):
+        watch = shard.drift.watches.get(name)
+        for gauge in sorted(watch.gauges if watch else (), key=lambda g: (g.resource, g.basis)):
+            yield name, gauge
+
+
+def _history(shard: Shard, query: Query[HistoryRow], topology: Topology) -> Iterator[HistoryRow]:
+    for name, gauge in _gauges(shard, query):
+        for at, ledger, reported, frozen in points(gauge):
+            yield HistoryRow(
+                name, gauge.resource, gauge.basis, as_datetime(at), ledger, reported, frozen
+            )
+
+
+def _reports(shard: Shard, query: Query[ReportRow], topology: Topology) -> Iterator[ReportRow]:
+    for name, gauge in _gauges(shard, query):
+        yield ReportRow(
+            name,
+            gauge.resource,
+            gauge.basis,
+            as_datetime(gauge.reported_at),
+            gauge.reported,
+            gauge.reported - gauge.last.differences[gauge.resource],
+            gauge.reports,
+            gauge.unconfirmed + bool(gauge.run and not gauge.run.is_episode),
+        )
+
+
+def _rounds(shard: Shard, query: Query[RoundRow], topology: Topology) -> Iterable[RoundRow]:
+    return shard.rounds.values()
+
+
+def _add_rounds(shares: list[RoundRow], partitions: int, topology: Topology) -> Iterator[RoundRow]:
+    by_marker = defaultdict(list)
+    for share in shares:
+        by_marker[share.at, share.round].append(share)
+    for (at, number), parts in by_marker.items():
+        if len(parts) == partitions:  # Anything less would be a partial sum.
+            yield RoundRow(
+                at,
+                number,
+                sum(part.workers for part in parts),
+                sum(part.frozen for part in parts),
+                sum(part.corrected for part in parts),
+            )
+
+
+def _counts(shard: Shard, query: Query[CountRow], topology: Topology) -> Iterator[CountRow]:
+    return (CountRow(reason, count) for reason, count in shard.counts.items())
+
+
+def _add_counts(shares: list[CountRow], partitions: int, topology: Topology) -> Iterator[CountRow]:
+    counts = topology.counts.copy()
+    for share in shares:
+        counts[share.reason] += share.count
+    return (CountRow(reason, count) for reason, count in counts.items())
+
+
+POOLS: Final = Table("pools", PoolRow, ("worker",), _pools)
+JOBS: Final = Table("jobs", JobRow, ("worker", "job"), _jobs)
+DRIFT: Final = Table("drift", Episode, ("worker", "resource", "basis", "first_seen"), _episodes)
+REPORTS: Final = Table("reports", ReportRow, ("worker", "resource", "basis"), _reports)
+HISTORY: Final = Table("history", HistoryRow, ("worker", "resource", "basis", "at"), _history)
+ROUNDS: Final = Table("rounds", RoundRow, ("at", "round"), _rounds, _add_rounds)
+COUNTS: Final = Table("counts", CountRow, ("reason",), _counts, _add_counts)
+
+_ALL: Final[tuple[Table[Any], ...]] = (
+    POOLS,
+    JOBS,
+    DRIFT,
+    REPORTS,
+    HISTORY,
+    FINDINGS,
+    PARTITIONS,
+    ACCOUNTS,
+    ROUNDS,
+    COUNTS,
+)
+TABLES: Final[Mapping[str, Table[Any]]] = {table.name: table for table in _ALL}

@@ -1,0 +1,70 @@
+"""The findings table. All but the rebuild's corrections are read off the present state, so each
+is gone as soon as it no longer holds.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Final
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from resledger.projections.fold.topology import Topology
+from resledger.projections.shard.shard import JOBS_PER_FINDING, Shard
+from resledger.projections.tables.finding_checks import faults
+from resledger.projections.tables.query import Query, Table
+from resledger.schemas.rows import FindingRow
+from resledger.schemas.times import END_OF_TIME, as_datetime
+
+_DETAILS_PER_FINDING: Final = 10
+
+
+class Candidate(Struct, tag=True):
+    row: FindingRow
+    begins: int = 0
+    ends: int = END_OF_TIME
+
+
+class Clock(Struct, tag=True):
+    latest_at: int
+
+
+def _scan(
+    shard: Shard, query: Query[FindingRow], topology: Topology
+) -> Iterator[Candidate | Clock]:
+    yield Clock(max(topology.clock, shard.latest_at))
+    yield from map(Candidate, shard.findings)
+    for name, pool in query.pools(shard):
+        found = faults(name, pool, shard.overloads.get(name, {}), topology.defined)
+        for kind, since, jobs, detail, begins, ends in found:
+            some = tuple(sorted(jobs)[:JOBS_PER_FINDING])
+            row = FindingRow(
+                name, kind, shard.partition, since.offset, as_datetime(since.at), some, detail
+            )
+            yield Candidate(row, begins, ends)
+
+
+def _add_up(
+    shares: list[Candidate | Clock], shards: int, topology: Topology
+) -> Iterator[FindingRow]:
+    """One row for each kind of fault that one event brought."""
+    now = max(share.latest_at for share in shares if isinstance(share, Clock))
+    by_key = defaultdict(list)
+    for share in shares:
+        if isinstance(share, Candidate) and share.begins <= max(now, 0) < share.ends:
+            by_key[FINDINGS.key_of(share.row)].append(share.row)
+    for alike in by_key.values():
+        jobs = sorted({job for row in alike for job in row.jobs})[:JOBS_PER_FINDING]
+        details = sorted({row.detail for row in alike})[:_DETAILS_PER_FINDING]
+        yield replace(alike[0], jobs=tuple(jobs), detail="; ".join(details))
+
+
+FINDINGS: Final[Table[FindingRow]] = Table(
+    "findings",
+    FindingRow,
+    ("worker", "kind", "offset"),
+    _scan,
+    _add_up,
+    Candidate | Clock,
+    joins_topology=True,
+)

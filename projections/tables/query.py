@@ -1,0 +1,139 @@
+"""What a table is, and how a query over it is split across shards and put together again.
+
+`select` runs where the shards are. `combine` joins what each holder selected. A replay, the
+embedded worker and a fleet of Faust workers all answer through these two functions.
+"""
+
+import heapq
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, islice
+from typing import Any, Generic, TypeVar, get_args, get_origin
+
+import msgspec
+
+from resledger.projections.fold.pool import Pool
+from resledger.projections.fold.topology import Topology
+from resledger.projections.shard.shard import Shard
+from resledger.schemas.errors import BadInput
+from resledger.schemas.rows import EventRef, Row
+
+R = TypeVar("R", bound=Row)
+Key = tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Table(Generic[R]):
+    name: str
+    row: type[R]
+    key: tuple[str, ...]
+    # One shard's rows in key order. It may use the query to skip rows, and need not.
+    scan: Callable[[Shard, "Query[R]", Topology], Iterable[Any]]
+    # For a table to which each shard gives shares instead: the rows, from all the shares and
+    # the number of shards.
+    add_up: Callable[[list[Any], int, Topology], Iterable[R]] | None = None
+    share: Any = None  # What `scan` gives, if not rows.
+    joins_topology: bool = False  # Then every shard must be scanned with the same definitions.
+    arguments: type | None = None  # What a query must say for there to be rows at all.
+
+    @cached_property
+    def columns(self) -> Mapping[str, Any]:
+        return {column.name: column.type for column in msgspec.structs.fields(self.row)}
+
+    @cached_property
+    def filters(self) -> Mapping[str, Any]:
+        """The columns that hold one value, which a query can ask for."""
+        return {name: kind for name, kind in self.columns.items() if _is_scalar(kind)}
+
+    def key_of(self, row: R) -> Key:
+        # No name is empty, so that can stand for none, and sorts first.
+        return tuple("" if (part := getattr(row, name)) is None else part for name in self.key)
+
+    def parse(self, column: str, value: object) -> Any:
+        """A column's value, given as itself or as text."""
+        if column not in self.filters:
+            raise BadInput(
+                f"{self.name} cannot be filtered by {column!r}: use {', '.join(self.filters)}"
+            )
+        try:
+            parsed = msgspec.convert(value, self.filters[column], strict=False)
+        except (msgspec.ValidationError, UnicodeError) as error:
+            raise BadInput(f"{value!r:.60} is not a value of {column}: {error}") from None
+        if getattr(parsed, "tzinfo", True) is None:
+            raise BadInput(f"the time {value} has no zone: add Z or an offset such as +02:00")
+        return parsed
+
+    def query(
+        self,
+        where: Mapping[str, object],
+        after: Key | None = None,
+        limit: int | None = None,
+        arguments: object = None,
+    ) -> "Query[R]":
+        if after is not None:
+            if len(after) != len(self.key):
+                raise BadInput(f"the cursor is not one of the table {self.name}")
+            after = tuple(map(self.parse, self.key, after))
+        parsed = {column: self.parse(column, value) for column, value in where.items()}
+        return Query(self, parsed, after, limit, arguments)
+
+
+def _is_scalar(kind: Any) -> bool:
+    return not any(
+        get_origin(one) in (dict, tuple) or one is EventRef for one in (kind, *get_args(kind))
+    )
+
+
+@dataclass(frozen=True)
+class Query(Generic[R]):
+    table: Table[R]
+    where: Mapping[str, Any]
+    after: Key | None
+    limit: int | None
+    arguments: Any = None
+
+    @property
+    def only_worker(self) -> str | None:
+        """The one worker whose events decide the answer, if there is one."""
+        return None if self.table.add_up else self.where.get("worker")
+
+    def page(self, ordered: Iterable[R]) -> list[R]:
+        return list(islice(filter(self._wants, ordered), self.limit))
+
+    def _wants(self, row: R) -> bool:
+        for column, value in self.where.items():
+            if getattr(row, column) != value:
+                return False
+        return self.after is None or self.table.key_of(row) > self.after
+
+    def pools(self, shard: Shard) -> Iterator[tuple[str, Pool]]:
+        """The shard's workers in order, for a table whose key begins with `worker`."""
+        return ((name, shard.pools[name]) for name in self.workers(shard.pools))
+
+    def workers(self, names: Collection[str]) -> Sequence[str]:
+        return names_from(self.after[0] if self.after else "", names, self.where.get("worker"))
+
+
+def names_from(first: str, names: Collection[str], wanted: str | None) -> Sequence[str]:
+    if wanted is not None:
+        return [wanted] if wanted in names else []
+    return sorted(name for name in names if name >= first)
+
+
+def select(query: Query[R], shards: Iterable[Shard], topology: Topology) -> list[Any]:
+    table = query.table
+    scans = [table.scan(shard, query, topology) for shard in shards]
+    if table.add_up:
+        return list(chain(*scans))  # Shares cannot be filtered before they are added up.
+    return query.page(heapq.merge(*scans, key=table.key_of))
+
+
+def combine(
+    query: Query[R], selections: Iterable[list[Any]], partitions: int, topology: Topology
+) -> list[R]:
+    table = query.table
+    rows: Iterable[R] = chain(*selections)
+    if table.add_up:
+        rows = table.add_up(list(rows), partitions, topology)
+    return query.page(sorted(rows, key=table.key_of))

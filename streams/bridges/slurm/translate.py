@@ -1,0 +1,184 @@
+"""The one translation from snapshots to events: what changed since the last, or all of it.
+
+Everything that it says is a fact with Slurm's own date, so saying it again does no harm.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Final, NamedTuple
+
+from resledger.projections.fold.rules import FROZEN_STATUSES
+from resledger.schemas.events import (
+    Event,
+    JobFinished,
+    JobResized,
+    JobStarted,
+    ListedJob,
+    PoolReported,
+    Resync,
+    Status,
+    WorkerDeclared,
+    WorkerStatus,
+)
+from resledger.schemas.times import HOUR, SECOND, Micros
+from resledger.streams.bridges.slurm.model import Job, Node, Share, Snapshot
+
+# Well inside the hour for which the ledger remembers an end, and so knows a repeat.
+_RECENT: Final = HOUR // 2
+# A real end may fall just after a snapshot was begun. A planned one is at least a minute away.
+_FAR_AHEAD: Final = 30 * SECOND
+# A difference is an episode only once it has been reported twice.
+_REPORTS_PER_CHANGE: Final = 2
+
+
+class _Running(NamedTuple):
+    job: Job
+    share: Share
+    started_at: Micros
+
+
+@dataclass
+class _Told:
+    """What the log has been told of a node."""
+
+    node: Node | None = None
+    status: Status | None = None
+    running: dict[str, _Running] = field(default_factory=dict)
+    resync_due: bool = True
+    reports_due: int = 0
+
+
+class Translator:
+    def __init__(self, known_nodes: Iterable[str] = ()) -> None:
+        self._told: dict[str, _Told] = defaultdict(_Told, {name: _Told() for name in known_nodes})
+        self._starts: dict[str, int | None] = {}  # Of each job's latest run that was told.
+
+    def running_where_reachable(self) -> set[str]:
+        return {job for told in self._told.values() for job in told.running} - {
+            job
+            for told in self._told.values()
+            if told.status in FROZEN_STATUSES
+            for job in told.running
+        }
+
+    def lost_contact(self, at: Micros) -> Iterator[Event]:
+        for name, told in self._told.items():
+            if told.status != "UNAVAIL":
+                yield from _set_status(name, told, "RECONCILING", at)
+
+    def translate(self, snapshot: Snapshot, at: Micros, everything: bool) -> Iterator[Event]:
+        """`at` is when the snapshot was begun. With `everything`, nothing is taken as known."""
+        by_node: dict[str, list[Job]] = defaultdict(list)
+        listed = snapshot.jobs.keys() | snapshot.unreadable
+        self._starts = {id_: start for id_, start in self._starts.items() if id_ in listed}
+        for job in snapshot.jobs.values():
+            if job.holding or (_just_ended(job, at) and self._starts.get(job.id) != job.start):
+                self._starts[job.id] = job.start
+                for name in job.shares:
+                    by_node[name].append(job)
+        for name in self._told.keys() - snapshot.nodes.keys():
+            yield from _set_status(name, self._told[name], "UNAVAIL", at)
+        for name, node in snapshot.nodes.items():
+            told = self._told[name]
+            if everything:
+                told.status, told.resync_due = None, True
+            if everything or not told.node or _hardware(told.node) != _hardware(node):
+                yield WorkerDeclared(at, name, *_hardware(node))
+            if node.status in FROZEN_STATUSES:
+                yield from _set_status(name, told, node.status, at)
+            changes = list(_job_changes(name, told, by_node[name], snapshot, at))
+            yield from changes
+            if changes or told.resync_due or not told.node or told.node.allocated != node.allocated:
+                told.reports_due = _REPORTS_PER_CHANGE
+            told.node = node
+            if told.resync_due and name not in snapshot.unsettled:
+                told.resync_due = False
+                yield Resync(at, name, True, tuple(map(_listed, told.running.values())))
+            yield from _set_status(name, told, node.status, at)
+            settled = not (
+                node.status in FROZEN_STATUSES or told.resync_due or name in snapshot.unsettled
+            )
+            if told.reports_due and settled:
+                told.reports_due -= 1
+                yield from _reports(node, at)
+
+
+def _just_ended(job: Job, at: Micros) -> bool:
+    """Until its epilog ends, a requeued job shows its next run's times and its last run's nodes."""
+    if not job.shares or job.end is None:
+        return False
+    only_planned = job.state == "COMPLETING" and job.end > at + _FAR_AHEAD
+    return at - job.end < _RECENT and not only_planned
+
+
+def _hardware(node: Node) -> tuple[dict[str, int], dict[str, tuple[str, ...]]]:
+    counts = {"cpu": node.cpu_ids, "gpu": node.capacity.get("gpu", 0)}
+    return node.capacity, {name: tuple(map(str, range(n))) for name, n in counts.items() if n}
+
+
+def _set_status(name: str, told: _Told, status: Status, at: Micros) -> Iterator[Event]:
+    if told.status != status:
+        told.status = status
+        yield WorkerStatus(at, name, status)
+
+
+def _reports(node: Node, at: Micros) -> Iterator[Event]:
+    counted = {name: amount for name, amount in node.allocated.items() if name != "cpu"}
+    yield PoolReported(at, node.name, counted, "reserved")
+    yield PoolReported(at, node.name, {"cpu": node.allocated["cpu"]}, "distinct")
+
+
+def _listed(running: _Running) -> ListedJob:
+    job, share, started_at = running
+    labels = job.account, job.user, job.partition
+    return ListedJob(job.id, share.reserved, started_at, *labels, share.devices)
+
+
+def _job_changes(
+    node: str, told: _Told, jobs: list[Job], snapshot: Snapshot, at: Micros
+) -> Iterator[Event]:
+    """Resizes come before ends, so that a job that resumed is seen to share the other's cores."""
+    before, holding = dict(told.running), {job.id: job for job in jobs if job.holding}
+    gone = {}
+    for id_, running in before.items():
+        job = holding.get(id_)
+        if job and job.start == running.job.start:
+            told.running[id_] = running._replace(job=job, share=(share := job.shares[node]))
+            if share != running.share:
+                yield JobResized(at, node, id_, share.reserved, share.devices)
+        elif id_ not in snapshot.unreadable:
+            gone[id_] = told.running.pop(id_)
+    changes: list[JobStarted | JobFinished] = [
+        JobFinished(_end(running, snapshot.jobs, at), node, id_) for id_, running in gone.items()
+    ]
+    for job in jobs:
+        # Never after `at`, or a clock that is ahead would make the next snapshot look stale.
+        running = _Running(job, job.shares[node], Micros(min(job.start or at, at)))
+        if job.holding and job.id not in told.running:
+            told.running[job.id] = running
+            changes.append(_started(node, running))
+        elif not job.holding:
+            changes += (
+                _started(node, running),
+                JobFinished(_end(running, snapshot.jobs, at), node, job.id),
+            )
+    yield from sorted(changes, key=lambda change: (change.at, isinstance(change, JobStarted)))
+
+
+def _started(node: str, running: _Running) -> JobStarted:
+    job, share, at = running
+    labels = job.account, job.user, job.partition
+    return JobStarted(at, node, job.id, share.reserved, *labels, share.devices)
+
+
+def _end(running: _Running, jobs: Mapping[str, Job], at: Micros) -> Micros:
+    job = jobs.get(running.job.id)
+    if job and not job.holding and job.end and job.start == running.job.start:
+        end = min(job.end, at)
+    else:
+        # Requeued, shrunk or forgotten. Slurm's times are whole seconds, and the next run's start
+        # must come out later than this end.
+        again = job.start if job and job.start and job.start != running.job.start else at
+        end = min(again, at // SECOND * SECOND) - 1
+    return Micros(max(end, running.started_at))

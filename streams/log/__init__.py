@@ -1,0 +1,1 @@
+"""Where events are stored, and how an event becomes a record and back."""

@@ -1,0 +1,133 @@
+"""The path of every record that is read: decoded or rejected, and then folded."""
+
+from collections.abc import Callable, Collection
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from resledger.projections.fold.rules import Refusal
+from resledger.projections.fold.topology import Topology
+from resledger.projections.ledger import TOPOLOGY
+from resledger.projections.shard.shard import Shard
+from resledger.schemas import avro, bulk_decode
+from resledger.schemas.errors import InvalidEvent
+from resledger.schemas.events import (
+    TYPE_NAMES,
+    Event,
+    Round,
+    check_date,
+)
+from resledger.schemas.rows import Rejected
+from resledger.schemas.times import as_datetime
+from resledger.streams.log import schema_registry
+from resledger.streams.log.protocol import Batch, Record
+from resledger.streams.log.routing import partition_of
+
+
+class Decoded(NamedTuple):
+    """A stretch of one partition: its events with their offsets, and what was not an event."""
+
+    partition: int
+    events: list[tuple[int, Event]]
+    rejected: list[Rejected]
+    end: int
+
+
+async def decode(
+    batch: Batch, partitions: int, keys: Collection[bytes] | None = None, bulk: bool = False
+) -> Decoded:
+    """Decode a batch, asking the Schema Registry for whatever it needs."""
+    while True:
+        try:
+            return decode_batch(batch, partitions, keys, bulk)
+        except schema_registry.SchemaNeeded as needed:
+            await schema_registry.look_up(needed.schema_id)
+
+
+def decode_batch(
+    batch: Batch, partitions: int, keys: Collection[bytes] | None = None, bulk: bool = False
+) -> Decoded:
+    """With `keys`, other workers' records are passed over unread. `bulk` changes only the speed."""
+    partition, events, rejected = batch.partition, [], []
+    records = batch.records if keys is None or partition == TOPOLOGY else _only(batch, keys)
+    ready: list[Event | None] = [None] * len(records)
+    if bulk:
+        ready = bulk_decode.decode_many([_unframed(record) for record in records])
+    for record, event in zip(records, ready):
+        try:
+            if event is None:
+                event = avro.decode(schema_registry.unframed(record.value))
+            if event.at // 1000 > record.timestamp:  # Seldom, and the call is dear.
+                check_date(event, record.timestamp * 1000)
+            _check_place(event, record.key, partition, partitions)
+        except InvalidEvent as error:
+            rejected.append(_rejection(record, partition, error))
+        else:
+            events.append((record.offset, event))
+    return Decoded(partition, events, rejected, batch.end)
+
+
+def _only(batch: Batch, keys: Collection[bytes]) -> list[Record]:
+    rounds = avro.headers_of("round")
+    return [
+        record
+        for record in batch.records
+        if record.key is None or record.key in keys or _unframed(record).startswith(rounds)
+    ]
+
+
+def _unframed(record: Record) -> bytes:
+    """Empty if it cannot be an event."""
+    value: bytes = record.value or b""
+    if value and value[0] == 0:
+        try:
+            return schema_registry.unframed(value)
+        except InvalidEvent:
+            return b""
+    return value
+
+
+def _check_place(event: Event, key: bytes | None, partition: int, partitions: int) -> None:
+    worker: str | None = getattr(event, "worker", None)
+    if (worker is None and type(event) is not Round) != (partition == TOPOLOGY):
+        topic = "events" if partition == TOPOLOGY else "topology"
+        raise InvalidEvent(f"{TYPE_NAMES[type(event)]} belongs on the {topic} topic", "wrong-topic")
+    if worker is None:
+        return
+    if key != worker.encode():
+        raise InvalidEvent(f"the key is {key!r:.60}, not the worker {worker!r}", "wrong-key")
+    if partition != partition_of(worker, partitions):
+        raise InvalidEvent(
+            f"{worker!r} belongs on partition {partition_of(worker, partitions)}: partition by "
+            "Java's murmur2 (for librdkafka, set partitioner=murmur2_random)",
+            "wrong-partition",
+        )
+
+
+def _rejection(record: Record, partition: int, error: InvalidEvent) -> Rejected:
+    return Rejected(
+        "topology" if partition == TOPOLOGY else "events",
+        max(partition, 0),
+        record.offset,
+        error.reason,
+        str(error),
+        as_datetime(record.timestamp * 1000),
+        record.key,
+        record.value,
+    )
+
+
+def fold_batch(part: Shard | Topology, batch: Decoded) -> int:
+    """Fold a batch, and return how many of its events were applied."""
+    if batch.events and batch.events[0][0] < part.offset:
+        raise AssertionError(f"offset {batch.events[0][0]} of {batch.partition} is already folded")
+    apply: Callable[[int, Any], Refusal] = part.apply  # Decoding checked each event's place.
+    applied = 0
+    for offset, event in batch.events:
+        applied += apply(offset, event) is None
+    part.counts.update(f"rejected-{rejected.reason}" for rejected in batch.rejected)
+    part.offset = batch.end
+    return applied
+
+
+def is_compiled() -> bool:
+    return not isinstance(fold_batch, FunctionType)

@@ -1,0 +1,102 @@
+"""What the rest of the ledger needs from a log, be it Kafka or SQLite."""
+
+from bisect import bisect_left
+from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from itertools import accumulate
+from typing import Final, Literal, NamedTuple, Protocol
+
+from resledger.schemas.position import Position
+from resledger.streams.log.address import Embedded, LogAddress
+
+# The topics that workers write. Each keeps the latest value of a key.
+Output = Literal["pools", "drift", "rejected", "checkpoints", "milestones"]
+
+# Enough to decode in bulk, and little enough for a query to wait for and for memory to hold.
+_PIECE_BYTES: Final = 128 << 10
+
+
+class Record(Protocol):
+    @property
+    def offset(self) -> int: ...
+
+    @property
+    def timestamp(self) -> int:
+        """When it was appended, in milliseconds."""
+
+    @property
+    def key(self) -> bytes | None: ...
+
+    @property
+    def value(self) -> bytes | None: ...
+
+
+class Batch(NamedTuple):
+    partition: int
+    records: Sequence[Record]
+    end: int  # Past the last record, and past any transaction markers that follow it.
+
+    def pieces(self) -> Iterator["Batch"]:
+        records, start = self.records, 0
+        before = [0, *accumulate([len(record.value or b"") for record in records])]
+        while (end := bisect_left(before, before[start] + _PIECE_BYTES)) < len(records):
+            yield Batch(self.partition, records[start:end], records[end].offset)
+            start = end
+        yield Batch(self.partition, records[start:], self.end)
+
+
+Message = tuple[int, bytes | None, bytes | None]  # Partition, key and value.
+
+
+class Log(Protocol):
+    address: LogAddress
+    partitions: int
+
+    async def ends(self) -> Position:
+        """The present end of each partition, and of the topology."""
+
+    def read(
+        self, start: Mapping[int, int], end: Mapping[int, int] | None = None
+    ) -> AsyncGenerator[Batch, None]:
+        """The partitions in `start`, each in order, up to `end` or for ever."""
+
+    async def append(self, messages: Sequence[Message]) -> Position:
+        """Append in order, and return once the messages are durable."""
+
+    async def emit(self, output: Output, messages: Sequence[Message]) -> Position:
+        """Write to an output. A message with no value deletes its key."""
+
+    async def claim(self, partition: int) -> None:
+        """Become the one writer of a partition's rows, unless this already is."""
+
+    async def emit_claimed(
+        self, partition: int, outputs: Mapping[Output, Sequence[Message]]
+    ) -> bool:
+        """Write rows, unless a later claim has shut this one out. Returns whether it did."""
+
+    async def read_output(
+        self, output: Output, partitions: Iterable[int] | None = None
+    ) -> dict[bytes, bytes]:
+        """The latest value of each key in an output."""
+
+    async def look_up(
+        self, output: Output, wanted: Mapping[int, tuple[Sequence[bytes], int]]
+    ) -> dict[bytes, bytes]:
+        """Some records, by partition: the last keys of one `emit`, and the offset that it gave."""
+
+    async def discard(self, outputs: Sequence[Output]) -> None:
+        """Empty these outputs, unless a worker is running."""
+
+
+def open_log(
+    address: LogAddress, *, write: bool = False, partitions: int | None = None
+) -> AbstractAsyncContextManager[Log]:
+    """Open a log. To `write` also creates it, with `partitions` if it is on Kafka."""
+    # Imported late, so that reading a file does not wait for a Kafka client to load.
+    if isinstance(address, Embedded):
+        from resledger.streams.log.sqlite.log import open_embedded
+
+        return open_embedded(address, write)
+    from resledger.streams.log.kafka.log import open_kafka
+
+    return open_kafka(address, write, partitions)

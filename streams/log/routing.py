@@ -1,0 +1,79 @@
+"""From events to log records: where each one goes."""
+
+import logging
+from collections.abc import Iterator
+from functools import lru_cache
+
+from msgspec.structs import replace
+
+from resledger.projections.ledger import TOPOLOGY
+from resledger.schemas import avro
+from resledger.schemas.errors import InvalidEvent
+from resledger.schemas.events import (
+    TYPE_NAMES,
+    Event,
+    Resync,
+    Round,
+    Rusage,
+    TopologyEvent,
+)
+from resledger.streams.log.protocol import Message
+
+logger = logging.getLogger(__name__)
+
+
+def partition_of(worker: str, partitions: int) -> int:
+    """Where Java's default partitioner puts this key."""
+    return 0 if partitions == 1 else _hash(worker) % partitions
+
+
+@lru_cache(maxsize=1 << 17)
+def _hash(worker: str) -> int:
+    from aiokafka.partitioner import murmur2
+
+    return int(murmur2(worker.encode()) & 0x7FFFFFFF)
+
+
+def to_messages(event: Event, partitions: int) -> list[Message]:
+    """Check an event and address it. A round, or a very long push or tick, is several messages."""
+    value = avro.encode(event)
+    if len(value) > avro.MAX_RECORD_BYTES:
+        if not isinstance(event, Resync | Rusage):
+            raise _too_large(event, len(value))
+        key, partition = event.worker.encode(), partition_of(event.worker, partitions)
+        messages: list[Message] = [(partition, key, part) for part in _in_parts(event)]
+        if isinstance(event, Resync):
+            logger.warning(
+                "The resync of %r lists %d jobs, too many for one record. It goes as several "
+                "incomplete pushes, which release nothing.",
+                *(event.worker, len(event.jobs)),
+            )
+        return messages
+    if isinstance(event, Round):
+        return [(partition, None, value) for partition in range(partitions)]
+    if isinstance(event, TopologyEvent):
+        return [(TOPOLOGY, None, value)]
+    return [(partition_of(event.worker, partitions), event.worker.encode(), value)]
+
+
+def _in_parts(event: Resync | Rusage) -> Iterator[bytes]:
+    if len(value := avro.encode(event)) <= avro.MAX_RECORD_BYTES:
+        yield value
+    elif isinstance(event, Resync) and (half := len(event.jobs) // 2):
+        for jobs in event.jobs[:half], event.jobs[half:]:
+            yield from _in_parts(replace(event, complete=False, jobs=jobs))
+    elif isinstance(event, Rusage):
+        for resource, samples in event.usage.items():
+            pairs = list(samples.items())
+            for some in pairs[: len(pairs) // 2], pairs[len(pairs) // 2 :]:
+                yield from _in_parts(replace(event, usage={resource: dict(some)}))
+    else:
+        raise _too_large(event, len(value))
+
+
+def _too_large(event: Event, size: int) -> InvalidEvent:
+    return InvalidEvent(
+        f"the {TYPE_NAMES[type(event)]} event takes {size:,} bytes, "
+        f"and a record holds at most {avro.MAX_RECORD_BYTES:,}",
+        "too-large",
+    )

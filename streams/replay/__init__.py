@@ -1,0 +1,1 @@
+"""Answering a question by reading a log or file, with no stream worker."""

@@ -1,0 +1,33 @@
+"""Answering a table query from a log, as quickly as its checkpoints and our cores allow."""
+
+from functools import partial
+from typing import Any
+
+from resledger.projections.fold.topology import Topology
+from resledger.projections.ledger import Ledger
+from resledger.projections.tables.query import Query, R, combine, select
+from resledger.streams.replay.parallel import Outcome, spread
+from resledger.streams.replay.reader import LogSource, Source
+from resledger.streams.replay.replay import Cut, Moment, find_cut, replay
+from resledger.streams.replay.seek import head_start
+
+
+async def answer(source: Source, query: Query[R], moment: Moment) -> tuple[list[R], int]:
+    """The rows, and how many records were rejected."""
+    work = partial(_select, query, await find_cut(source, moment))
+    shares, rejected = await spread(source, work, query.only_worker)
+    selections, topology = [selected for selected, _ in shares], shares[0][1]
+    return combine(query, selections, source.partitions, topology), rejected
+
+
+async def _select(
+    query: Query[Any], cut: Cut, source: Source
+) -> Outcome[tuple[list[Any], Topology]]:
+    ledger = Ledger(source.partitions)
+    if isinstance(source, LogSource):
+        shards = await head_start(source, cut.at, cut.stops)
+        ledger.shards.update(shards)
+        source = source.only(source.share, {p: shard.offset for p, shard in shards.items()})
+    await replay(source, cut, None if query.only_worker is None else [query.only_worker], ledger)
+    selected = select(query, ledger.shards.values(), ledger.topology)
+    return (selected, ledger.topology), ledger.rejected

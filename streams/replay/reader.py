@@ -1,0 +1,160 @@
+"""Reading a file or a log as events, as far as it reached when it was opened."""
+
+import asyncio
+import shutil
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterator,
+    Callable,
+    Collection,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
+from contextlib import aclosing, asynccontextmanager
+from copy import copy
+from itertools import islice
+from tempfile import TemporaryFile
+from typing import BinaryIO, Final, Protocol, Self
+
+from resledger.projections.ledger import TOPOLOGY
+from resledger.schemas.bulk_decode import RECORDS_WORTH_LOADING
+from resledger.schemas.errors import BadInput
+from resledger.schemas.events import Event, TopologyEvent
+from resledger.schemas.position import Position
+from resledger.streams.log import files
+from resledger.streams.log.address import EventsFile, SourceAddress
+from resledger.streams.log.decode import Decoded, decode
+from resledger.streams.log.protocol import Log, open_log
+from resledger.streams.log.routing import partition_of
+
+Progress = Callable[[float], None]  # Told what share of a pass is done, from 0 to 1.
+
+_LEAST_GAP: Final = 2000  # Reading through a shorter one is quicker than starting to read again.
+_LINES_AT_A_TIME: Final = 200
+
+
+class Source(Protocol):
+    partitions: int
+
+    def without(self, gaps: Mapping[int, Sequence[range]]) -> Self:
+        """The same, but free to leave these offsets unread. Each partition's are in order."""
+
+    def read(self, workers: Collection[str] | None = None) -> AsyncGenerator[Decoded, None]:
+        """One pass. With `workers`, the events of all other workers are left out."""
+
+
+class LogSource:
+    def __init__(self, log: Log, ends: Position, progress: Progress | None = None) -> None:
+        self.partitions = log.partitions
+        self.log = log
+        self.ends = ends
+        self.share = dict.fromkeys(ends, 0)  # The partitions to read, and from where.
+        self._gaps: Mapping[int, Sequence[range]] = {}
+        self._progress = progress
+
+    def only(self, partitions: Iterable[int], starts: Mapping[int, int] | None = None) -> Self:
+        part = copy(self)
+        part.share = {partition: (starts or {}).get(partition, 0) for partition in partitions}
+        return part
+
+    def without(self, gaps: Mapping[int, Sequence[range]]) -> Self:
+        part = copy(self)
+        part._gaps = gaps
+        return part
+
+    async def read(self, workers: Collection[str] | None = None) -> AsyncGenerator[Decoded, None]:
+        keys = None if workers is None else {worker.encode() for worker in workers}
+        wanted = {TOPOLOGY, *(partition_of(worker, self.partitions) for worker in workers or ())}
+        spans = {p: self._spans(p) for p in self.share if p in wanted or not workers}
+        size, done = sum(len(span) for some in spans.values() for span in some), 0
+        bulk = size > RECORDS_WORTH_LOADING
+        while some := {partition: left.pop(0) for partition, left in spans.items() if left}:
+            reached = {partition: span.start for partition, span in some.items()}
+            ends = {partition: span.stop for partition, span in some.items()}
+            async with aclosing(self.log.read(dict(reached), ends)) as batches:
+                async for batch in batches:
+                    for piece in batch.pieces():
+                        yield await decode(piece, self.partitions, keys, bulk)
+                    done += batch.end - reached[batch.partition]
+                    reached[batch.partition] = batch.end
+                    if self._progress:
+                        self._progress(done / size)
+
+    def _spans(self, partition: int) -> list[range]:
+        spans, start, end = [], self.share[partition], self.ends[partition]
+        for gap in self._gaps.get(partition, ()):
+            spans.append(range(start, min(gap.start, end)))
+            start = max(start, gap.stop)
+        joined: list[range] = []
+        for span in filter(None, (*spans, range(start, end))):
+            near = joined and span.start - joined[-1].stop < _LEAST_GAP
+            joined.append(range(joined.pop().start, span.stop) if near else span)
+        return joined
+
+
+class FileSource:
+    """Numbers events as an embedded log would, so that a position means the same in both."""
+
+    partitions = 1
+
+    def __init__(self, address: EventsFile, stream: BinaryIO, progress: Progress | None) -> None:
+        self._address = address
+        self._stream = stream
+        self._progress = progress
+        self._size = stream.seek(0, 2)
+
+    def without(self, gaps: Mapping[int, Sequence[range]]) -> Self:
+        return self
+
+    def place(self, number: int) -> str:
+        return f"{self._address}: {'record' if self._address.is_avro else 'line'} {number}"
+
+    def numbered(self) -> Iterator[tuple[int, Event]]:
+        """Each event with the number of its line or record. A bad one ends the pass."""
+        self._stream.seek(0)
+        read = files.read_avro if self._address.is_avro else files.read_jsonl
+        try:
+            for count, numbered in enumerate(read(self._stream)):
+                if self._progress and not count % _LINES_AT_A_TIME:
+                    self._progress(min(1, self._stream.tell() / self._size))
+                yield numbered
+        except BadInput as error:
+            raise BadInput(f"{self._address}: {error}") from None
+
+    async def read(self, workers: Collection[str] | None = None) -> AsyncGenerator[Decoded, None]:
+        ends = {0: 0, TOPOLOGY: 0}
+        numbered = self.numbered()
+        while chunk := list(islice(numbered, _LINES_AT_A_TIME)):
+            lanes: dict[int, list[tuple[int, Event]]] = {0: [], TOPOLOGY: []}
+            for _, event in chunk:
+                worker = getattr(event, "worker", None)
+                lane = TOPOLOGY if worker is None and isinstance(event, TopologyEvent) else 0
+                if workers is None or worker is None or worker in workers:
+                    lanes[lane].append((ends[lane], event))
+                ends[lane] += 1
+            for lane, events in lanes.items():
+                yield Decoded(lane, events, [], ends[lane])
+            await asyncio.sleep(0)  # Ctrl-C is a cancellation, which needs an await to land.
+
+
+@asynccontextmanager
+async def open_source(
+    address: SourceAddress, progress: Progress | None = None
+) -> AsyncIterator[LogSource | FileSource]:
+    if not isinstance(address, EventsFile):
+        async with open_log(address) as log:
+            yield LogSource(log, await log.ends(), progress)
+        return
+    try:
+        stream = address.path.open("rb") if address.path else open(0, "rb", closefd=False)  # noqa: SIM115
+    except OSError as error:
+        raise BadInput(f"cannot read {address}: {error.strerror}") from None
+    with stream:
+        if address.path and stream.seekable():
+            yield FileSource(address, stream, progress)
+        else:
+            with TemporaryFile() as spool:  # Some questions take two passes.
+                shutil.copyfileobj(stream, spool)
+                yield FileSource(address, spool, progress)

@@ -1,0 +1,1 @@
+"""A made-up cluster and scheduler, for the demo, tests and benchmarks."""

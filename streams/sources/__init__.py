@@ -1,1 +1,0 @@
-"""Where events come from, other than users' own producers."""

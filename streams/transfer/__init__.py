@@ -1,0 +1,1 @@
+"""Copying events between files and logs."""

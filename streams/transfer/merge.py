@@ -1,0 +1,77 @@
+"""A log's partitions merged into one sequence that folds to the same tables."""
+
+import heapq
+from collections import deque
+from collections.abc import AsyncGenerator
+from contextlib import AsyncExitStack, aclosing
+
+from resledger.projections.ledger import TOPOLOGY
+from resledger.schemas.bulk_decode import RECORDS_WORTH_LOADING
+from resledger.schemas.events import Event, Round
+from resledger.streams.log.decode import decode
+from resledger.streams.log.protocol import Batch
+from resledger.streams.replay.reader import LogSource
+
+
+class _Lane:
+    def __init__(self, batches: AsyncGenerator[Batch, None], source: LogSource) -> None:
+        self.events: deque[Event] = deque()
+        self.rejected = 0
+        self._batches = batches
+        self._partitions = source.partitions
+        self._bulk = sum(source.ends.values()) > RECORDS_WORTH_LOADING
+
+    async def refill(self) -> None:
+        while not self.events and (batch := await anext(self._batches, None)):
+            decoded = await decode(batch, self._partitions, bulk=self._bulk)
+            self.events.extend(event for _, event in decoded.events)
+            self.rejected += len(decoded.rejected)
+
+
+class Export:
+    """Each partition keeps its order, and between them time decides.
+
+    A round waits until every partition has come to one, and is given once. So each event stays on
+    its own side of each marker, however it is dated.
+    """
+
+    def __init__(self, source: LogSource) -> None:
+        self._source = source
+        self._lanes: dict[int, _Lane] = {}
+
+    @property
+    def rejected(self) -> int:
+        """How many records were left out because they are not valid events."""
+        return sum(lane.rejected for lane in self._lanes.values())
+
+    async def events(self) -> AsyncGenerator[Event, None]:
+        log, ends, lanes = self._source.log, self._source.ends, self._lanes
+        ready: list[tuple[int, int]] = []  # A heap of each lane's next time, and the lane.
+        held: dict[int, Round] = {}  # The lanes whose next event is a round.
+
+        async def line_up(partition: int) -> None:
+            lane = lanes[partition]
+            await lane.refill()
+            if lane.events and isinstance(lane.events[0], Round):
+                held[partition] = lane.events[0]
+            elif lane.events:
+                heapq.heappush(ready, (lane.events[0].at, partition))
+
+        async with AsyncExitStack() as exits:
+            for partition in ends:
+                batches = await exits.enter_async_context(aclosing(log.read({partition: 0}, ends)))
+                lanes[partition] = _Lane(batches, self._source)
+                await line_up(partition)
+            while ready or held:
+                if held and all(partition == TOPOLOGY for _, partition in ready):
+                    marker = min(held.values(), key=lambda marker: (marker.at, marker.round))
+                    if not ready or marker.at < ready[0][0]:
+                        yield marker
+                        for partition in [p for p in held if held[p] == marker]:
+                            del held[partition]
+                            lanes[partition].events.popleft()
+                            await line_up(partition)
+                        continue
+                _, partition = heapq.heappop(ready)
+                yield lanes[partition].events.popleft()
+                await line_up(partition)

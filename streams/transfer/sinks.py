@@ -1,0 +1,106 @@
+"""Where `publish` writes: a log, or an events file."""
+
+import os
+import sys
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO, Protocol
+
+from resledger.schemas.errors import BadInput
+from resledger.schemas.events import Event
+from resledger.schemas.position import Position
+from resledger.schemas.rows import Rejected
+from resledger.streams.log import files
+from resledger.streams.log.address import EventsFile, SourceAddress
+from resledger.streams.log.protocol import Log, open_log
+from resledger.streams.log.routing import to_messages
+from resledger.streams.outputs import rejection_message
+
+
+class Sink(Protocol):
+    position: Position
+
+    def prepare(self, event: Event) -> Sequence[Any]:
+        """Check an event and turn it into plain values for `append`, writing nothing."""
+
+    async def append(self, prepared: Sequence[Any]) -> None: ...
+
+    async def set_aside(self, rejected: Rejected) -> str:
+        """Keep a bad line, and say where."""
+
+
+class LogSink:
+    def __init__(self, log: Log) -> None:
+        self.position = Position()
+        self._log = log
+
+    def prepare(self, event: Event) -> Sequence[Any]:
+        return to_messages(event, self._log.partitions)
+
+    async def append(self, prepared: Sequence[Any]) -> None:
+        self.position.advance(await self._log.append(prepared))
+
+    async def set_aside(self, rejected: Rejected) -> str:
+        await self._log.emit("rejected", [rejection_message(rejected)])
+        return "with the log's rejected records"
+
+
+class FileSink:
+    def __init__(self, address: EventsFile) -> None:
+        self.position = Position()
+        self._address = address
+
+    def prepare(self, event: Event) -> Sequence[Any]:
+        return [files.avro_record(event) if self._address.is_avro else files.json_line(event)]
+
+    async def append(self, prepared: Sequence[Any]) -> None:
+        if self._address.path is None:
+            sys.stdout.buffer.writelines(prepared)
+            sys.stdout.buffer.flush()
+        elif self._address.is_avro:
+            with _appending(self._address.path) as stream:
+                files.write_avro(stream, prepared)
+        else:
+            _append_lines(self._address.path, prepared)
+
+    async def set_aside(self, rejected: Rejected) -> str:
+        line = (rejected.value or b"").rstrip(b"\r\n")
+        if self._address.path is None:
+            return f"here: {line!r}"
+        aside = Path(f"{self._address}.rejected")
+        _append_lines(aside, [line + b"\n"])
+        return f"in {aside}"
+
+
+@contextmanager
+def _appending(path: Path) -> Iterator[BinaryIO]:
+    if not path.parent.is_dir():
+        raise BadInput(f"{path.parent} does not exist")
+    size = path.stat().st_size if path.exists() else 0
+    try:
+        with path.open("a+b") as stream:
+            yield stream
+    except OSError as error:
+        error.filename = path
+        if path.is_file():
+            os.truncate(path, size)  # Half an event would make the whole file unreadable.
+        raise
+
+
+def _append_lines(path: Path, lines: Sequence[bytes]) -> None:
+    with _appending(path) as stream:
+        if stream.tell():
+            stream.seek(-1, os.SEEK_END)
+            if stream.read(1) != b"\n":
+                stream.write(b"\n")
+        stream.writelines(lines)
+
+
+@asynccontextmanager
+async def open_sink(address: SourceAddress, partitions: int | None) -> AsyncIterator[Sink]:
+    if isinstance(address, EventsFile):
+        yield FileSink(address)
+    else:
+        async with open_log(address, write=True, partitions=partitions) as log:
+            yield LogSink(log)

@@ -1,0 +1,1 @@
+"""The stream worker: it follows a log, serves its shards and commits them."""

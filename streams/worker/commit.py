@@ -1,0 +1,111 @@
+"""The order of a commit: outputs first, then the checkpoint.
+
+A checkpoint is taken only when no ended episode awaits publishing, and it lists the workers whose
+rows do. So a crash at any point repeats output and never loses it.
+"""
+
+import asyncio
+import time
+from typing import Final
+
+from resledger.streams.checkpoints import codec
+from resledger.streams.checkpoints.codec import Shelf
+from resledger.streams.log.protocol import Message, Output
+from resledger.streams.outputs import episode_message, pool_message
+from resledger.streams.worker.owned_shards import Holding, Node
+
+_PUBLISH_SECONDS: Final = 1
+_ROWS_AT_A_TIME: Final = 25
+# Publishing and saving each wait this many times the CPU time that they last took, so that however
+# large the state grows they leave most of the time to the fold.
+_REST: Final = 10
+
+
+class Committer:
+    def __init__(self, node: Node, shelf: Shelf) -> None:
+        self._node = node
+        self._shelf = shelf
+
+    async def run(self, checkpoint_seconds: float) -> None:
+        """One loop, so that a checkpoint is never taken while rows are on their way out."""
+        holdings = list(self._node.held.values())
+        # One shard at a time, because all at once would hold up the queries of that moment.
+        pause = min(_PUBLISH_SECONDS, checkpoint_seconds) / max(1, len(holdings))
+        save_at = time.monotonic() + checkpoint_seconds
+        while holdings:
+            for held in holdings:
+                await asyncio.sleep(max(pause, _REST * await self._publish(held)))
+                await self._write_milestones(held)
+            if time.monotonic() >= save_at:
+                took = sum([await self._save(held) for held in holdings])
+                save_at = time.monotonic() + max(checkpoint_seconds, _REST * took)
+        await asyncio.Event().wait()
+
+    async def commit(self) -> None:
+        for held in list(self._node.held.values()):
+            await self._publish(held)
+            await self._save(held)
+        for held in list(self._node.held.values()):  # Last, as they can be done without.
+            await self._write_milestones(held)
+
+    async def _publish(self, held: Holding) -> float:
+        node, shard = self._node, held.shard
+        ended = shard.drift.unpublished or []
+        # While a shard is being restored its rows are older than those already published.
+        # An episode that has ended is final, so that may go at any time.
+        restored = not node.obstacle({shard.partition: 0})
+        if not node.owns(shard.partition) or not (ended or (restored and shard.touched)):
+            return 0
+        # Claiming shuts out earlier owners. If this worker is one, it finds that out just after.
+        await node.log.claim(shard.partition)
+        if not node.owns(shard.partition):
+            return 0
+        names, count, took = list(shard.touched) if restored else [], len(ended), 0.0
+        pools: list[Message] = []
+        drift = [episode_message(shard.partition, episode) for episode in ended]
+        shard.touched.difference_update(names)  # Now, because the fold may touch them again.
+        try:
+            for start in range(0, len(names), _ROWS_AT_A_TIME):
+                began = time.process_time()
+                for name in names[start : start + _ROWS_AT_A_TIME]:
+                    pools.append(pool_message(shard, name))
+                    still_open = shard.drift.open_episodes(name)
+                    drift += [episode_message(shard.partition, one) for one in still_open]
+                took += time.process_time() - began
+                await asyncio.sleep(0)
+            outputs: dict[Output, list[Message]] = {"pools": pools, "drift": drift}
+            if node.owns(shard.partition) and await node.log.emit_claimed(shard.partition, outputs):
+                names = []
+                del ended[:count]
+        finally:
+            shard.touched.update(names)
+        return took
+
+    async def _write_milestones(self, held: Holding) -> None:
+        if self._node.owns(held.shard.partition):
+            await held.milestones.write(self._node.log, self._shelf)
+
+    async def _save(self, held: Holding) -> float:
+        node, shard = self._node, held.shard
+        async with node.busy:
+            offset, checkpoint = shard.offset, node.checkpoint(held)
+            if checkpoint is None or offset == held.saved_offset:
+                held.saved_at = time.monotonic()
+                return 0
+            if shard.drift.unpublished:
+                await self._publish(held)
+            if shard.drift.unpublished or not node.owns(shard.partition):
+                return 0
+            began = time.process_time()
+            # In a thread, so that queries are answered meanwhile. The lock holds off the fold.
+            records = await asyncio.to_thread(codec.save, checkpoint)
+            took = time.process_time() - began
+        # The previous checkpoint stays, in case this one is never finished.
+        previous = codec.prefix(shard.partition, held.saved_offset)
+        outdated = {key for key in held.shelved - records.keys() if not key.startswith(previous)}
+        held.shelved.update(records)
+        # Deletions first: Faust's recovery can hang on a changelog that ends in one.
+        await self._shelf.put(shard.partition, {**dict.fromkeys(outdated), **records})
+        held.shelved -= outdated
+        held.saved_offset, held.saved_at = offset, time.monotonic()
+        return took

@@ -1,0 +1,241 @@
+"""One stream worker's share of the ledger: which shards it holds, and when it may answer."""
+
+import asyncio
+import logging
+import math
+import time
+from collections import Counter
+from collections.abc import AsyncGenerator, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Final
+
+from resledger.projections.fold.topology import Topology
+from resledger.projections.ledger import TOPOLOGY
+from resledger.projections.shard.shard import Shard
+from resledger.schemas import bulk_decode
+from resledger.schemas.errors import LedgerError, Unavailable
+from resledger.schemas.position import Position
+from resledger.streams.checkpoints import codec
+from resledger.streams.checkpoints.codec import Checkpoint, Mark, Shelf
+from resledger.streams.checkpoints.retained import Milestones
+from resledger.streams.checkpoints.time_index import Outline
+from resledger.streams.log import schema_registry
+from resledger.streams.log.decode import Decoded, decode, fold_batch
+from resledger.streams.log.protocol import Batch, Log
+from resledger.streams.outputs import rejection_message
+from resledger.streams.worker.backlog import Backlog
+
+logger = logging.getLogger(__name__)
+
+_TURNS_PER_REQUEST: Final = 4  # Of the event loop, from a request's arrival to its answer.
+
+
+@dataclass
+class Holding:
+    shard: Shard
+    milestones: Milestones
+    outline: Outline = field(default_factory=Outline)
+    last: Mark | None = None
+    saved_offset: int = 0
+    saved_at: float = field(default_factory=time.monotonic)  # When it last had nothing unsaved.
+    shelved: set[bytes] = field(default_factory=set)
+
+
+class Node:
+    """Faust and the embedded worker both drive one of these."""
+
+    def __init__(self, log: Log) -> None:
+        self.log = log
+        self.topology = Topology()
+        self.held: dict[int, Holding] = {}
+        self.owners: Mapping[int, str] = {}  # The addresses of other workers, by partition.
+        self.outcomes: Counter[str] = Counter()  # Of what this process has folded.
+        self.awaited: Counter[int] = Counter()  # How many queries wait for each partition.
+        self.paused: str | None = None  # Why, while the fold waits for a Schema Registry.
+        self.busy = asyncio.Lock()  # Held by the fold, and by whatever needs it to stand still.
+        self._restored_at = Position()  # A partition is served once it has been folded this far.
+        self._lease_ends = math.inf
+        self._advanced = asyncio.Event()
+        bulk_decode.load()  # Now, while no query can be kept waiting.
+
+    @property
+    def position(self) -> Position:
+        reached = {partition: held.shard.offset for partition, held in self.held.items()}
+        return Position({**reached, TOPOLOGY: self.topology.offset})
+
+    def owns(self, partition: int) -> bool:
+        return partition in self._restored_at and time.monotonic() < self._lease_ends
+
+    def lease(self, until: float) -> None:
+        """Past this monotonic time, assume that the partitions have gone to another worker."""
+        self._lease_ends = until
+        self._announce()
+
+    async def lapsed(self) -> None:
+        """Returns once the lease has run out."""
+        while (left := self._lease_ends - time.monotonic()) > 0:
+            await asyncio.sleep(left)
+
+    def suspend(self) -> None:
+        """Own nothing until the next `adopt`. Shards are kept, as they may well come back."""
+        self._restored_at, self.owners = Position(), {}
+        self._announce()
+
+    async def adopt(self, partitions: Collection[int], shelf: Shelf) -> None:
+        ends = await self.log.ends()
+        async with self.busy:
+            self.held = {p: held for p, held in self.held.items() if p in partitions}
+            for partition in sorted(partitions):
+                stored = await shelf.get(partition)
+                if partition not in self.held:
+                    self.held[partition] = await self._restore(partition, stored)
+                held = self.held[partition]
+                held.shelved.update(stored.keys() - held.milestones.find(stored))
+                shelf.release(partition)
+                # Another owner may have published meanwhile, and ours must be the last word.
+                held.shard.touched.update(held.shard.pools)
+            await self.check_log(ends)
+        self._restored_at = Position({p: ends[p] for p in (*partitions, TOPOLOGY)})
+        logger.info("Serving partitions %s once they have caught up.", sorted(partitions))
+        self._announce()
+
+    async def check_log(self, ends: Position | None = None) -> None:
+        """Stop unless the log still holds the last record that each shard folded."""
+        marks = {partition: held.last for partition, held in self.held.items() if held.last}
+        if differing := await codec.foreign(self.log, marks, ends or await self.log.ends()):
+            raise LedgerError(
+                f"the state of partition {differing[0]} was made from records that "
+                f"{self.log.address} does not hold: the log was created again or cut short. "
+                "Restore it, or run `resledger reset` to derive everything from what it holds now"
+            )
+
+    def batches(self) -> AsyncGenerator[Batch, None]:
+        return self.log.read(self.position)
+
+    def checkpoint(self, held: Holding) -> Checkpoint | None:
+        """None until it has folded a record."""
+        return held.last and Checkpoint(held.shard, self.log.partitions, held.last, held.outline)
+
+    async def fold(self, backlog: Backlog) -> None:
+        """Until the backlog is empty."""
+        while batch := backlog.take(self.awaited):
+            for piece in batch.pieces():
+                await self._decode_and_fold(piece)
+            await self._take_milestone(batch.partition)
+            for _ in range(_TURNS_PER_REQUEST):  # Or one would wait for several shards' rounds.
+                await asyncio.sleep(0)
+
+    async def _take_milestone(self, partition: int) -> None:
+        async with self.busy:
+            if (held := self.held.get(partition)) and (present := self.checkpoint(held)):
+                log_end = max(held.shard.offset, self._restored_at.get(partition, 0))
+                await held.milestones.take_if_due(present, log_end)
+
+    async def _decode_and_fold(self, batch: Batch) -> None:
+        while True:
+            try:
+                decoded = await decode(batch, self.log.partitions, bulk=True)
+                break
+            except schema_registry.SchemaNeeded as needed:
+                batch = await self._pause(batch, needed)
+        if self.paused:
+            logger.info("The fold goes on.")
+            self.paused = None
+        await self._fold(batch, decoded)
+
+    async def _pause(self, batch: Batch, needed: schema_registry.SchemaNeeded) -> Batch:
+        """Fold up to the record that needs the registry, wait a while, and return the rest."""
+        ids = [schema_registry.schema_id(record.value) for record in batch.records]
+        first = ids.index(needed.schema_id)
+        before = Batch(batch.partition, batch.records[:first], batch.records[first].offset)
+        await self._fold(before, await decode(before, self.log.partitions))
+        reason = f"paused at offset {before.end} of partition {batch.partition}: {needed}"
+        if reason != self.paused:
+            logger.error("The fold is %s.", reason)
+        self.paused = reason
+        await asyncio.sleep(1)
+        return batch._replace(records=batch.records[first:])
+
+    async def _fold(self, batch: Batch, decoded: Decoded) -> None:
+        # Before the state passes them, so that no checkpoint can. Every worker folds the
+        # topology, and the holder of partition 0 reports on it.
+        if decoded.rejected and max(batch.partition, 0) in self.held:
+            await self._reject(decoded)
+        async with self.busy:
+            part = self._part(batch.partition)
+            start, counts = part.offset, dict(part.counts)
+            try:
+                applied = fold_batch(part, decoded)
+            except Exception:
+                self.suspend()  # Half a batch must never be served or saved.
+                raise
+            if held := self.held.get(batch.partition):
+                held.outline.note(start, decoded)
+                held.last = Mark.of(batch.records[-1]) if batch.records else held.last
+            self.outcomes["applied"] += applied
+            for outcome, count in part.counts.items() - counts.items():
+                self.outcomes[outcome] += count - counts.get(outcome, 0)
+        self._announce()
+        await asyncio.sleep(0)  # Lets queries in while there is a backlog.
+
+    async def reach(self, wanted: Mapping[int, int], seconds: float) -> None:
+        """Wait until each of these partitions is restored, and folded up to its offset."""
+        if obstacle := self.obstacle(wanted):
+            behind = Counter(p for p, offset in wanted.items() if self.obstacle({p: offset}))
+            self.awaited += behind
+            try:
+                async with asyncio.timeout(seconds):
+                    while obstacle := self.obstacle(wanted):
+                        await self._advanced.wait()
+            except TimeoutError:
+                raise Unavailable(obstacle) from None
+            finally:
+                self.awaited -= behind
+
+    def obstacle(self, wanted: Mapping[int, int]) -> str | None:
+        """Why this worker cannot answer for these partitions up to these offsets, if it cannot."""
+        for partition, offset in wanted.items():
+            name = "the topology" if partition == TOPOLOGY else f"partition {partition}"
+            if not self.owns(partition):
+                return f"{name} has no owner while the workers start, rebalance or look for Kafka"
+            reached = self._part(partition).offset
+            if self.paused and reached < max(offset, self._restored_at[partition]):
+                return f"the fold is {self.paused}"
+            if reached < self._restored_at[partition]:
+                return f"{name} is still being restored"
+            if reached < offset:
+                return f"{name} is folded up to offset {reached}, not yet {offset}"
+        return None
+
+    def _part(self, partition: int) -> Shard | Topology:
+        return self.topology if partition == TOPOLOGY else self.held[partition].shard
+
+    def _announce(self) -> None:
+        self._advanced.set()
+        self._advanced = asyncio.Event()
+
+    async def _reject(self, decoded: Decoded) -> None:
+        await self.log.emit("rejected", [rejection_message(bad) for bad in decoded.rejected])
+        first = decoded.rejected[0]
+        logger.warning(
+            "Rejected %d of the %s records, first at partition %s, offset %d: %s.",
+            *(len(decoded.rejected), first.source, first.log_partition, first.offset, first.detail),
+        )
+
+    async def _restore(self, partition: int, stored: Mapping[bytes, bytes]) -> Holding:
+        checkpoint = await asyncio.to_thread(codec.load, partition, stored)
+        if checkpoint is None:
+            logger.info("Partition %d has no checkpoint: folding it from offset 0.", partition)
+            holding = Holding(Shard(partition), Milestones(partition))
+        elif checkpoint.partitions != self.log.partitions:
+            raise LedgerError(
+                f"the partition count has changed from {checkpoint.partitions} to "
+                f"{self.log.partitions}, so a worker's events are no longer in one order. "
+                "Publish to a new namespace"
+            )
+        else:
+            shard, _, last, outline = checkpoint
+            holding = Holding(shard, Milestones(partition), outline, last, shard.offset)
+            logger.info("Partition %d is restored at offset %d.", partition, holding.saved_offset)
+        holding.shard.drift.unpublished = []
+        return holding

@@ -1,0 +1,119 @@
+"""Running a stream worker, and the parts of that which are the same on either log."""
+
+import asyncio
+import socket
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import cast
+
+from aiohttp import web
+from yarl import URL
+
+from resledger.schemas.errors import LedgerError
+from resledger.schemas.events import Round
+from resledger.schemas.times import SECOND, Micros, now
+from resledger.streams.log.address import Embedded
+from resledger.streams.log.protocol import Log
+from resledger.streams.log.routing import to_messages
+from resledger.streams.log.sqlite.log import worker_lock
+from resledger.streams.util.tasks import first_to_end
+from resledger.streams.worker.backlog import Backlog
+from resledger.streams.worker.commit import Committer
+from resledger.streams.worker.owned_shards import Node
+
+AddRoutes = Callable[[web.Application, Node], None]
+
+
+@dataclass(frozen=True)
+class Settings:
+    host: str
+    port: int
+    advertise: str | None  # How other workers reach this one, if not at `host` and `port`.
+    checkpoint_seconds: float
+    round_seconds: float | None
+    session_seconds: float
+
+    @property
+    def url(self) -> str:
+        host = socket.getfqdn() if self.host in ("0.0.0.0", "::") else self.host
+        return self.advertise or str(URL.build(scheme="http", host=host, port=self.port))
+
+
+def claim_port(host: str, port: int) -> int:
+    """Check that the port is free, or for port 0 find one, before anything else is started."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        with socket.create_server((host, port), family=family) as probe:
+            return int(probe.getsockname()[1])
+    except OSError as error:
+        reason = str(error.strerror).partition(" (")[0].lower()
+        raise LedgerError(
+            f"cannot listen on {host} port {port} ({reason}): choose another with --host or --port"
+        ) from None
+
+
+async def work(
+    node: Node, fold: Callable[[Backlog], Awaitable[None]], committer: Committer, settings: Settings
+) -> None:
+    """Fold, commit and mark rounds for the node's partitions, until cancelled."""
+    backlog = Backlog()
+
+    async def read() -> None:
+        async with aclosing(node.batches()) as batches:
+            async for batch in batches:
+                await backlog.put(batch)
+
+    async def keep_folding() -> None:
+        while await backlog.filled.wait():
+            await fold(backlog)
+
+    duties = [read(), keep_folding(), committer.run(settings.checkpoint_seconds)]
+    if settings.round_seconds and 0 in node.held:
+        duties.append(_mark_rounds(node.log, round(settings.round_seconds * SECOND)))
+    await first_to_end(*duties)
+
+
+async def _mark_rounds(log: Log, period: int) -> None:
+    # Numbered by the clock, so that two workers that overlap in a rebalance send the same marker.
+    while True:
+        number = now() // period + 1
+        await asyncio.sleep((number * period - now()) / SECOND)
+        await log.append(to_messages(Round(Micros(number * period), number), log.partitions))
+
+
+class LogShelf:
+    def __init__(self, log: Log) -> None:
+        self._log = log
+
+    async def get(self, partition: int) -> dict[bytes, bytes]:
+        return await self._log.read_output("checkpoints")
+
+    def release(self, partition: int) -> None: ...
+
+    async def put(self, partition: int, records: Mapping[bytes, bytes | None]) -> None:
+        await self._log.emit("checkpoints", [(partition, *record) for record in records.items()])
+
+
+async def run_alone(
+    log: Log, settings: Settings, add_routes: AddRoutes, stop: asyncio.Event
+) -> None:
+    """The worker for an embedded log: one process, and no group to join."""
+    node, shelf = Node(log), LogShelf(log)
+    committer = Committer(node, shelf)
+    application = web.Application()
+    add_routes(application, node)
+    runner = web.AppRunner(application, access_log=None, shutdown_timeout=1)
+    await runner.setup()
+
+    async def serve() -> None:
+        with worker_lock(cast(Embedded, log.address).path):
+            await node.adopt([0], shelf)
+            await work(node, node.fold, committer, settings)
+
+    try:
+        await web.TCPSite(runner, settings.host, settings.port).start()
+        await first_to_end(serve(), stop.wait())
+        await committer.commit()
+    finally:
+        await runner.cleanup()
