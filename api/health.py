@@ -18,7 +18,7 @@ from prometheus_client.registry import Collector
 
 from resledger.schemas.errors import LedgerError, Reason, Unavailable
 from resledger.schemas.times import SECOND, now
-from resledger.streams.worker.owned_shards import Node
+from resledger.streams.worker.owned_shards import OwnedShards
 
 _LAG_SECONDS: Final = 3
 # Prometheus sees no increase in a series that first appears with a value.
@@ -27,40 +27,40 @@ _ALWAYS_SHOWN: Final = dict.fromkeys(
 )
 
 
-def routes(node: Node) -> list[web.RouteDef]:
+def routes(owned: OwnedShards) -> list[web.RouteDef]:
     async def alive(request: web.Request) -> web.Response:
         return web.Response(text="alive\n")
 
     async def ready(request: web.Request) -> web.Response:
-        if obstacle := _obstacle(node):
+        if obstacle := _obstacle(owned):
             raise Unavailable(obstacle)
         return web.Response(text="ready\n")
 
     async def metrics(request: web.Request) -> web.Response:
         ends: Mapping[int, int] = {}
         with suppress(TimeoutError, LedgerError):  # The rest matter most when Kafka is away.
-            ends = await asyncio.wait_for(node.log.ends(), _LAG_SECONDS)
+            ends = await asyncio.wait_for(owned.log.ends(), _LAG_SECONDS)
         registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        registry.register(_Metrics(node, ends))
+        registry.register(_Metrics(owned, ends))
         headers = {"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
         return web.Response(body=generate_latest(registry), headers=headers)
 
     return [web.get("/healthz", alive), web.get("/readyz", ready), web.get("/metrics", metrics)]
 
 
-def _obstacle(node: Node) -> str | None:
-    return node.paused or node.obstacle(dict.fromkeys(node.position, 0))
+def _obstacle(owned: OwnedShards) -> str | None:
+    return owned.paused or owned.obstacle(dict.fromkeys(owned.position, 0))
 
 
 class _Metrics(Collector):
-    def __init__(self, node: Node, ends: Mapping[int, int]) -> None:
-        self._node = node
+    def __init__(self, owned: OwnedShards, ends: Mapping[int, int]) -> None:
+        self._owned = owned
         self._ends = ends
 
     def collect(self) -> Iterator[Metric]:
-        node = self._node
-        shards = [held.shard for held in node.held.values()]
+        owned = self._owned
+        shards = [held.shard for held in owned.held.values()]
         lag = GaugeMetricFamily(
             "resledger_lag_records", "Records not yet folded.", labels=["partition"]
         )
@@ -75,7 +75,7 @@ class _Metrics(Collector):
             "Samples and reported figures, by reason.",
             labels=["reason"],
         )
-        for outcome, count in sorted({**_ALWAYS_SHOWN, **node.outcomes}.items()):
+        for outcome, count in sorted({**_ALWAYS_SHOWN, **owned.outcomes}.items()):
             of_an_amount = outcome.startswith(("ignored-sample", "ignored-figure"))
             (ignored if of_an_amount else events).add_metric([outcome], count)
         yield from (events, ignored)
@@ -89,9 +89,9 @@ class _Metrics(Collector):
             for name in shard.pools
             for _, run in shard.drift.open_runs(name)
         )
-        saved_at = min((held.saved_at for held in node.held.values()), default=time.monotonic())
+        saved_at = min((held.saved_at for held in owned.held.values()), default=time.monotonic())
         for name, meaning, value in (
-            ("ready", "1 if it can answer for its partitions.", _obstacle(node) is None),
+            ("ready", "1 if it can answer for its partitions.", _obstacle(owned) is None),
             ("workers", "Workers listed.", sum(worker.listed for worker in workers)),
             ("frozen_workers", "Workers that are RECONCILING or UNAVAIL.", len(frozen)),
             (

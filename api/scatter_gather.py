@@ -16,7 +16,7 @@ from resledger.projections.tables.query import Query, R, combine, select
 from resledger.schemas.errors import BadInput, Unavailable
 from resledger.schemas.position import Position
 from resledger.streams.log.routing import partition_of
-from resledger.streams.worker.owned_shards import Node
+from resledger.streams.worker.owned_shards import OwnedShards
 
 S = TypeVar("S")
 
@@ -41,13 +41,13 @@ class Selection(msgspec.Struct, Generic[S]):
     position: dict[int, int]
 
 
-class Gatherer:
-    def __init__(self, node: Node, peers: aiohttp.ClientSession) -> None:
-        self._node = node
+class ScatterGather:
+    def __init__(self, owned: OwnedShards, peers: aiohttp.ClientSession) -> None:
+        self._owned = owned
         self._peers = peers
 
     async def answer(self, query: Query[R], at_least: Position) -> tuple[list[R], Position]:
-        node, partitions = self._node, self._node.log.partitions
+        owned, partitions = self._owned, self._owned.log.partitions
         if any(partition >= partitions for partition in at_least):
             raise BadInput(
                 f"min_position is from another log: this one has {partitions} partitions"
@@ -55,24 +55,24 @@ class Gatherer:
         at_least = Position(at_least)
         for _ in range(_TRIES):
             selections = await self._select_everywhere(query, at_least)
-            definitions = {node.topology.offset, *(one.position[TOPOLOGY] for one in selections)}
+            definitions = {owned.topology.offset, *(one.position[TOPOLOGY] for one in selections)}
             if len(definitions) == 1 or not query.table.joins_topology:
                 position = Position(item for one in selections for item in one.position.items())
-                position[TOPOLOGY] = node.topology.offset
+                position[TOPOLOGY] = owned.topology.offset
                 rows = [one.rows for one in selections]
-                return combine(query, rows, partitions, node.topology), position
+                return combine(query, rows, partitions, owned.topology), position
             at_least[TOPOLOGY] = max(definitions)
         raise Unavailable("the topology is changing too fast for the workers to agree on it")
 
     async def _select_everywhere(self, query: Query[R], at_least: Position) -> list[Selection[Any]]:
-        node, partitions = self._node, self._node.log.partitions
+        owned, partitions = self._owned, self._owned.log.partitions
         worker = query.only_worker
         needed = range(partitions) if worker is None else [partition_of(worker, partitions)]
         by_owner: dict[str, dict[int, int]] = defaultdict(
             lambda: {TOPOLOGY: at_least.get(TOPOLOGY, 0)}
         )
         for partition in (*needed, TOPOLOGY):
-            by_owner[node.owners.get(partition, _HERE)][partition] = at_least.get(partition, 0)
+            by_owner[owned.owners.get(partition, _HERE)][partition] = at_least.get(partition, 0)
         here = self._select_here(query, by_owner.pop(_HERE))
         if not by_owner:
             return [await here]
@@ -80,11 +80,11 @@ class Gatherer:
         return await asyncio.gather(here, *there)
 
     async def _select_here(self, query: Query[R], wanted: Mapping[int, int]) -> Selection[Any]:
-        node = self._node
-        await node.reach(wanted, WAIT_SECONDS if any(wanted.values()) else _GRACE_SECONDS)
-        shards = [node.held[partition].shard for partition in wanted if partition != TOPOLOGY]
-        position = {TOPOLOGY: node.topology.offset} | {one.partition: one.offset for one in shards}
-        return Selection(select(query, shards, node.topology), position)
+        owned = self._owned
+        await owned.reach(wanted, WAIT_SECONDS if any(wanted.values()) else _GRACE_SECONDS)
+        shards = [owned.held[partition].shard for partition in wanted if partition != TOPOLOGY]
+        position = {TOPOLOGY: owned.topology.offset} | {one.partition: one.offset for one in shards}
+        return Selection(select(query, shards, owned.topology), position)
 
     async def serve_peer(self, body: bytes) -> bytes:
         """Never forwards, so workers that disagree about owners cannot pass a request around."""
@@ -113,7 +113,7 @@ class Gatherer:
                     raise BadInput(detail)
                 raise Unavailable(f"the worker at {url} says: {detail}")
             selection: Selection[Any] = msgspec.json.decode(
-                body, type=shape[table.share or table.row]
+                body, type=shape[table.partial or table.row]
             )
         except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError):
             raise Unavailable(

@@ -24,25 +24,25 @@ from resledger.api.models import (
     Problem,
     describe_tables,
 )
-from resledger.api.scatter_gather import PEER_PATH, WAIT_SECONDS, Gatherer
+from resledger.api.scatter_gather import PEER_PATH, WAIT_SECONDS, ScatterGather
 from resledger.api.sse import Followers
 from resledger.projections.tables.catalog import TABLES
-from resledger.projections.tables.fit import FIT, Request, parse_need
+from resledger.projections.tables.fit import FIT, FitRequest, parse_need
 from resledger.projections.tables.query import Key, Table
 from resledger.schemas.errors import BadInput, Unavailable
 from resledger.schemas.position import Position
 from resledger.schemas.times import micros, now
-from resledger.streams.worker.owned_shards import Node
+from resledger.streams.worker.owned_shards import OwnedShards
 
 logger = logging.getLogger(__name__)
 
-_GATHERER: Final = web.AppKey("gatherer", Gatherer)
+_GATHERER: Final = web.AppKey("gatherer", ScatterGather)
 _FOLLOWERS: Final = web.AppKey("followers", Followers)
 # Resolved, because an editable install reaches its files through links.
 _PAGE: Final = (Path(__file__).parent / "page" / "index.html").resolve().parent
 
 
-def add_routes(application: web.Application, node: Node, access: Access) -> None:
+def add_routes(application: web.Application, owned: OwnedShards, access: Access) -> None:
     async def with_peers(_: web.Application) -> AsyncIterator[None]:
         timeout = aiohttp.ClientTimeout(total=2 * WAIT_SECONDS)
         connector = aiohttp.TCPConnector(limit=0)  # Requests that wait must not block the rest.
@@ -50,12 +50,12 @@ def add_routes(application: web.Application, node: Node, access: Access) -> None
             timeout=timeout, connector=connector, headers=authorization(access.token)
         )
         async with session as peers:
-            application[_GATHERER] = Gatherer(node, peers)
+            application[_GATHERER] = ScatterGather(owned, peers)
             application[_FOLLOWERS] = Followers(application[_GATHERER])
             yield
 
     async def tables(request: web.Request) -> web.Response:
-        return _json(describe_tables(node.log.address))
+        return _json(describe_tables(owned.log.address))
 
     async def dismiss_followers(_: web.Application) -> None:
         application[_FOLLOWERS].dismiss()
@@ -66,7 +66,7 @@ def add_routes(application: web.Application, node: Node, access: Access) -> None
     application.middlewares.extend([_problems, access.middleware()])
     application.add_routes(
         [
-            *health.routes(node),
+            *health.routes(owned),
             web.get("/v1/openapi.json", _openapi),
             web.get("/", _index),
             web.static("/page", _PAGE),
@@ -136,7 +136,9 @@ async def _fit(request: web.Request) -> web.Response:
     if missing := [name for name in ("account", "partition", "need") if not where.get(name)]:
         raise BadInput(f"fit needs {' and '.join(missing)}")
     at = micros(where.pop("at")) if "at" in where else now()
-    asked = Request(where.pop("account"), where.pop("partition"), parse_need(where.pop("need")), at)
+    asked = FitRequest(
+        where.pop("account"), where.pop("partition"), parse_need(where.pop("need")), at
+    )
     return await _page(request, FIT, where, asked)
 
 

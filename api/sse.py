@@ -15,7 +15,7 @@ from typing import Any, Final
 import msgspec
 from aiohttp import web
 
-from resledger.api.scatter_gather import Gatherer
+from resledger.api.scatter_gather import ScatterGather
 from resledger.projections.tables.catalog import COUNTS
 from resledger.projections.tables.query import Key, Query
 from resledger.schemas.errors import Unavailable
@@ -33,7 +33,7 @@ def _message(kind: str, data: object) -> bytes:
 
 
 class Followers:
-    def __init__(self, gatherer: Gatherer) -> None:
+    def __init__(self, gatherer: ScatterGather) -> None:
         self._gatherer = gatherer
         self._tasks: set[asyncio.Task[Any]] = set()
 
@@ -82,7 +82,7 @@ class Followers:
 class _View:
     """What one reader has been sent."""
 
-    def __init__(self, gatherer: Gatherer, query: Query[Any]) -> None:
+    def __init__(self, gatherer: ScatterGather, query: Query[Any]) -> None:
         self.spent = 0.0
         self._gatherer = gatherer
         self._query = query

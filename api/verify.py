@@ -17,20 +17,20 @@ from resledger.streams.replay.reader import LogSource
 from resledger.streams.replay.replay import replay
 
 
-class Difference(NamedTuple):
+class Mismatch(NamedTuple):
     table: Table[Any]
     key: Key
     served: Row | None
     replayed: Row | None
 
 
-class Verdict(NamedTuple):
+class Verification(NamedTuple):
     rows: int
     position: Position
-    difference: Difference | None
+    difference: Mismatch | None
 
 
-async def verify(source: LogSource, client: Client) -> Verdict:
+async def verify(source: LogSource, client: Client) -> Verification:
     """Each page states its position, so the replay is brought to exactly there to compare it."""
     ledger = await replay(source)
     position, compared = Position(source.ends), 0
@@ -46,13 +46,13 @@ async def verify(source: LogSource, client: Client) -> Verdict:
             }
             for key in sorted(served | replayed):
                 if served.get(key) != replayed.get(key):
-                    difference = Difference(table, key, served.get(key), replayed.get(key))
-                    return Verdict(compared, position, difference)
+                    difference = Mismatch(table, key, served.get(key), replayed.get(key))
+                    return Verification(compared, position, difference)
                 compared += 1
             if page.next is None:
                 break
             cursor, after = page.next, table.key_of(page.rows[-1])
-    return Verdict(compared, position, None)
+    return Verification(compared, position, None)
 
 
 async def _advance(

@@ -18,7 +18,7 @@ from resledger.schemas.rows import Cause, Episode
 from resledger.schemas.times import END_OF_TIME
 from resledger.streams.log.address import Address
 from resledger.streams.replay.auditing import audit as audit_source
-from resledger.streams.replay.replay import Moment, find_cut
+from resledger.streams.replay.replay import Moment, find_bound
 
 DRIFT_FOUND: Final = 3
 
@@ -85,7 +85,7 @@ async def run_audit(address: Address, scope: Scope, moment: Moment) -> Audit:
         counts = await fetch_rows(address, COUNTS, {}, moment)
         return conclude(tally, count_rejected((row.reason, row.count) for row in counts))
     async with replaying(address) as source:
-        return await audit_source(source, scope, await find_cut(source, moment))
+        return await audit_source(source, scope, await find_bound(source, moment))
 
 
 def print_audit(result: Audit) -> None:

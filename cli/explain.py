@@ -19,12 +19,12 @@ from resledger.schemas.json_form import to_json
 from resledger.streams.log.address import Address, EventsFile, parse_source
 from resledger.streams.replay.auditing import audit
 from resledger.streams.replay.reader import Source
-from resledger.streams.replay.replay import Cut, Moment, find_cut
-from resledger.streams.replay.timeline import Focus, Step, reproduce, tell
+from resledger.streams.replay.replay import Moment, ReplayBound, find_bound
+from resledger.streams.replay.timeline import Focus, TimelineEntry, read_timeline, reproduce
 from resledger.streams.transfer.copy import publish_events
 from resledger.streams.transfer.sinks import FileSink
 
-_TABLE_STEPS: Final = 200
+_TABLE_ROWS: Final = 200
 _SAMPLES_SHOWN: Final = 3
 
 
@@ -81,26 +81,29 @@ async def _explain(
 ) -> None:
     focus = Focus(worker, None, job, around, context)
     async with replaying(address) as source:
-        cut = await find_cut(source, moment)
+        bound = await find_bound(source, moment)
         if number or (around is None and moment == Moment()):
-            focus = await _on_episode(source, cut, focus, resource, number)
-        story = await tell(source, cut, focus)
-        if not story.steps:
+            focus = await _on_episode(source, bound, focus, resource, number)
+        timeline = await read_timeline(source, bound, focus)
+        if not timeline.entries:
             whose = f"of job {job!r} on {worker!r}" if job else f"of the worker {worker!r}"
             raise BadInput(f"{address} has no events {whose} to show")
         if export:
-            kept = await reproduce(source, cut, focus, story)
+            kept = await reproduce(source, bound, focus, timeline)
             await publish_events(kept, FileSink(export))
             click.echo(f"Wrote {len(kept):,} events to {export}", err=True)
     _print(
-        focus, story.steps, resource or (focus.episode.resource if focus.episode else None), form
+        focus,
+        timeline.entries,
+        resource or (focus.episode.resource if focus.episode else None),
+        form,
     )
 
 
 async def _on_episode(
-    source: Source, cut: Cut, focus: Focus, resource: str | None, number: int | None
+    source: Source, bound: ReplayBound, focus: Focus, resource: str | None, number: int | None
 ) -> Focus:
-    episodes = (await audit(source, Scope(focus.worker, resource), cut)).episodes
+    episodes = (await audit(source, Scope(focus.worker, resource), bound)).episodes
     if number is None:
         episodes = [one for one in episodes if focus.job in (None, one.job)]
     elif number > len(episodes):
@@ -108,42 +111,44 @@ async def _on_episode(
     return focus._replace(episode=episodes[(number or 1) - 1]) if episodes else focus
 
 
-def _print(focus: Focus, steps: list[Step], resource: str | None, form: str) -> None:
+def _print(focus: Focus, entries: list[TimelineEntry], resource: str | None, form: str) -> None:
     episode = focus.episode
     if form == "json":
-        timeline = [{**asdict(step), "event": to_json(step.event)} for step in steps]
+        timeline = [{**asdict(entry), "event": to_json(entry.event)} for entry in entries]
         print_json({"worker": focus.worker, "episode": episode, "timeline": timeline})
         return
     if form == "csv":
-        names = [name for name in Step.__struct_fields__ if name != "event"]
-        cells = ([*(getattr(step, name) for name in names), to_json(step.event)] for step in steps)
+        names = [name for name in TimelineEntry.__struct_fields__ if name != "event"]
+        cells = (
+            [*(getattr(entry, name) for name in names), to_json(entry.event)] for entry in entries
+        )
         print_csv([*names, "event"], cells)
         return
     if episode:
         peak = amount(episode.resource, episode.peak, sign=True)
         title = f"{episode.worker}: {episode.resource} was off by up to {peak}. {sentence(episode)}"
         click.echo(printable(title) + "\n")
-    rows = [_row(step, focus, resource) for step in steps]
-    if (hidden := len(rows) - _TABLE_STEPS) > 1:
+    rows = [_row(entry, focus, resource) for entry in entries]
+    if (hidden := len(rows) - _TABLE_ROWS) > 1:
         gap = ["...", *[""] * 6, f"{hidden:,} more events: see --format csv"]
-        rows[_TABLE_STEPS // 2 : -_TABLE_STEPS // 2] = [gap]
+        rows[_TABLE_ROWS // 2 : -_TABLE_ROWS // 2] = [gap]
     print_table(["offset", "at", "status", "ledger", "scheduler", "drift", "event", "note"], rows)
 
 
-def _row(step: Step, focus: Focus, resource: str | None) -> list[Any]:
+def _row(entry: TimelineEntry, focus: Focus, resource: str | None) -> list[Any]:
     def shown(figures: Mapping[str, int] | None, sign: bool = False) -> str:
         if resource is None or figures is None:
             return amounts(figures or {}, sign)
         return amount(resource, figures[resource], sign) if resource in figures else ""
 
-    ours = {resource: 0, **step.ledger} if resource else step.ledger
-    drift = {name: told - ours.get(name, 0) for name, told in (step.reported or {}).items()}
-    notes = ["<== CULPRIT"] * step.culprit + ([step.refused] if step.refused else [])
+    ours = {resource: 0, **entry.ledger} if resource else entry.ledger
+    drift = {name: told - ours.get(name, 0) for name, told in (entry.reported or {}).items()}
+    notes = ["<== CULPRIT"] * entry.culprit + ([entry.refused] if entry.refused else [])
     job = focus.job or (focus.episode.job if focus.episode else None)
     return [
-        *(step.offset, step.at, step.status, shown(ours), shown(step.reported)),
+        *(entry.offset, entry.at, entry.status, shown(ours), shown(entry.reported)),
         shown({name: by for name, by in drift.items() if by}, sign=True),
-        f"{step.type} {_details(step.event, job)}".strip(),
+        f"{entry.type} {_details(entry.event, job)}".strip(),
         " ".join(notes),
     ]
 

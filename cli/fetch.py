@@ -12,7 +12,7 @@ from resledger.schemas.events import Event
 from resledger.streams.log.address import Address, Service, parse_address
 from resledger.streams.replay.answer import answer
 from resledger.streams.replay.reader import Source, open_source
-from resledger.streams.replay.replay import Moment, find_cut, read_until
+from resledger.streams.replay.replay import Moment, find_bound, read_until
 
 if TYPE_CHECKING:
     from resledger.api.client import Client
@@ -47,8 +47,8 @@ async def replaying(address: Address) -> AsyncIterator[Source]:
 async def feed(address: Address, moment: Moment, apply: Callable[[int, int, Event], None]) -> None:
     rejected = 0
     async with replaying(address) as source:
-        cut = await find_cut(source, moment)
-        async with aclosing(read_until(source, cut, None)) as batches:
+        bound = await find_bound(source, moment)
+        async with aclosing(read_until(source, bound, None)) as batches:
             async for batch in batches:
                 rejected += len(batch.rejected)
                 for offset, event in batch.events:

@@ -11,19 +11,19 @@ from resledger.cli import (
     admin,
     audit,
     broker,
-    cluster,
     demo,
     explain,
     publish,
-    queries,
+    questions,
     reference,
+    serve,
     slurm,
-    worker,
+    tables,
 )
 from resledger.cli.output import PrintableFormatter, printable
 from resledger.infra.kafka import BrokerError
 from resledger.schemas.errors import BadInput, LedgerError
-from resledger.streams.util.tasks import relax_collector
+from resledger.streams.util.tasks import tune_gc
 
 _INTERRUPTED: Final = 130
 
@@ -48,9 +48,9 @@ def cli() -> None:
 for _command in (
     audit.audit,
     broker.kafka,
-    cluster.changes,
-    cluster.fit,
-    cluster.usage,
+    questions.changes,
+    questions.fit,
+    questions.usage,
     demo.demo,
     explain.explain,
     publish.publish,
@@ -62,14 +62,14 @@ for _command in (
     admin.rejected,
     admin.reset,
     admin.verify,
-    worker.worker,
-    *queries.COMMANDS,
+    serve.worker,
+    *tables.COMMANDS,
 ):
     cli.add_command(_command)
 
 
 def main() -> None:
-    relax_collector()
+    tune_gc()
     handler = logging.StreamHandler()
     handler.setFormatter(PrintableFormatter())
     # The libraries log each retry as an error. What they give up on reaches us as an exception.

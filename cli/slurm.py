@@ -14,14 +14,14 @@ from resledger.cli.publish import to_option, write
 from resledger.schemas.errors import BadInput
 from resledger.schemas.times import HOUR, SECOND, Micros, as_datetime, now
 from resledger.streams.bridges.slurm import sacct
-from resledger.streams.bridges.slurm.bridge import Bridge, Pace
-from resledger.streams.bridges.slurm.sacct_import import Known, Runaway
+from resledger.streams.bridges.slurm.bridge import Bridge, Intervals
+from resledger.streams.bridges.slurm.sacct_import import ImportPlanner, Runaway
 from resledger.streams.bridges.slurm.snapshot_files import read_snapshot, reading
 from resledger.streams.bridges.slurm.translate import Translator
 from resledger.streams.log.address import EventsFile, Kafka, LogAddress, SourceAddress, parse_log
 from resledger.streams.log.protocol import open_log
 from resledger.streams.replay.replay import Moment
-from resledger.streams.util.tasks import first_to_end
+from resledger.streams.util.tasks import race
 
 _FILE: Final = click.Path(dir_okay=False, path_type=Path)
 
@@ -70,7 +70,7 @@ def bridge_slurm(target: LogAddress, partitions: int | None, **pace: Any) -> Non
 
     async def run() -> None:
         async with open_log(target, write=True, partitions=partitions) as log:
-            await first_to_end(Bridge(log, Pace(**pace)).run(), options.stop_on_signal().wait())
+            await race(Bridge(log, Intervals(**pace)).run(), options.stop_on_signal().wait())
 
     asyncio.run(run())
 
@@ -145,9 +145,9 @@ def import_sacct(
     # A running job's elapsed time dates the dump. Failing that, the file's own date does.
     clocks = [run.start + run.elapsed for run in runs if run.end is None and run.elapsed]
     dumped_at = max(clocks, default=int(file.stat().st_mtime) * SECOND)
-    known = Known(runs)
-    asyncio.run(_read_target(target, partitions, known))
-    plan = known.plan(dumped_at)
+    planner = ImportPlanner(runs)
+    asyncio.run(_read_target(target, partitions, planner))
+    plan = planner.plan(dumped_at)
     asyncio.run(write(plan.events, target, partitions))
     notes = [f"Jobs: {plan.new:,} new, {plan.known:,} already in the log, {never_ran:,} never ran."]
     if plan.estimated:
@@ -176,10 +176,12 @@ def _print_runaways(runaways: list[Runaway]) -> None:
     print_table(["job", "account", "nodes", "started", "last_seen", "verdict"], rows)
 
 
-async def _read_target(target: SourceAddress, partitions: int | None, known: Known) -> None:
+async def _read_target(
+    target: SourceAddress, partitions: int | None, planner: ImportPlanner
+) -> None:
     if isinstance(target, Kafka):
         async with open_log(target, write=True, partitions=partitions):
             pass
     elif target.path is None or not target.path.exists() or not target.path.stat().st_size:
         return
-    await feed(target, Moment(), known.apply)
+    await feed(target, Moment(), planner.apply)

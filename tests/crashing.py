@@ -16,16 +16,16 @@ def die():
 
 
 point = sys.argv.pop(1)
-put, load = faust_app._TableShelf.put, codec.load
+put, load = faust_app._TableCheckpointStore.put, codec.load
 
 
-async def put_all_but_the_manifest(shelf, partition, records):
-    await put(shelf, partition, dict(list(records.items())[:-1]))
+async def put_all_but_the_manifest(store, partition, records):
+    await put(store, partition, dict(list(records.items())[:-1]))
     die()
 
 
 if point == "checkpoint":
-    faust_app._TableShelf.put = put_all_but_the_manifest
+    faust_app._TableCheckpointStore.put = put_all_but_the_manifest
 elif point == "restore":
     codec.load = lambda *arguments: (load(*arguments), die())
 elif point == "fold":

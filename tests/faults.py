@@ -47,9 +47,9 @@ def faulty_log(workload, seed, lag=False, resources=("cpu", "mem")):
 
     scheduler = DeltaScheduler(misbehave, Random(seed) if lag else None)
     for event in scheduler.report_on(simulate(workload, seed), STEP):
-        for mistake in scheduler.mistakes[seen:]:
+        for mistake in scheduler.injected[seen:]:
             faults[mistake.worker][-1].append(mistake)
-        seen = len(scheduler.mistakes)
+        seen = len(scheduler.injected)
         ledger.fold([event])
         if isinstance(event, PoolReported):
             (pool,) = ledger.rows(POOLS, worker=event.worker)

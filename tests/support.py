@@ -78,7 +78,7 @@ async def eventually(check, seconds=60):
     return result
 
 
-class Worker:
+class StreamWorker:
     def __init__(self, log, folder, arguments, port=None, crash=None, program=RESLEDGER, **options):
         self.port = port or free_port()
         self.url = f"http://127.0.0.1:{self.port}"
@@ -132,7 +132,7 @@ class Workers:
             print(f"--- worker on port {worker.port}\n{worker.output[-3000:]}")
 
     def launch(self, log, *arguments, **options):
-        worker = Worker(log, self._folder, ["--session-timeout", 6, *arguments], **options)
+        worker = StreamWorker(log, self._folder, ["--session-timeout", 6, *arguments], **options)
         self._started.append(worker)
         return worker
 

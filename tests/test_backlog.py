@@ -6,10 +6,10 @@ import pytest
 
 from resledger.streams import Producer
 from resledger.streams.log.address import parse_log
-from resledger.streams.log.protocol import Batch, open_log
+from resledger.streams.log.protocol import RecordBatch, open_log
 from resledger.streams.worker.backlog import Backlog
-from resledger.streams.worker.owned_shards import Node
-from resledger.streams.worker.run import LogShelf
+from resledger.streams.worker.owned_shards import OwnedShards
+from resledger.streams.worker.run import OutputCheckpointStore
 
 from support import event
 
@@ -18,7 +18,7 @@ async def test_an_awaited_partition_goes_first_and_each_keeps_its_order():
     backlog = Backlog()
     for end in 1, 2:
         for partition in range(3):
-            await backlog.put(Batch(partition, [], end))
+            await backlog.put(RecordBatch(partition, [], end))
     taken = [(one.partition, one.end) for one in iter(lambda: backlog.take({2}), None)]
     assert taken == [(2, 1), (2, 2), (0, 1), (1, 1), (0, 2), (1, 2)]
     assert not backlog.filled.is_set()
@@ -29,20 +29,20 @@ async def test_a_query_does_not_wait_for_the_backlog_of_another_partition(kafka_
     async with Producer(kafka_log, partitions=2) as producer:
         ends = await producer.publish(*events)
     async with open_log(parse_log(kafka_log)) as log:
-        node, backlog = Node(log), Backlog()
-        await node.adopt([0, 1], LogShelf(log))
+        owned, backlog = OwnedShards(log), Backlog()
+        await owned.adopt([0, 1], OutputCheckpointStore(log))
         for partition in 0, 1:
             async for batch in log.read({partition: 0}, ends):
                 for piece in batch.pieces():
                     await backlog.put(piece)
 
         async def folded_of_the_other():
-            await node.reach({1: ends[1]}, 60)
-            return node.position[0]
+            await owned.reach({1: ends[1]}, 60)
+            return owned.position[0]
 
-        folded, _ = await asyncio.gather(folded_of_the_other(), node.fold(backlog))
-    assert folded < ends[0] == node.position[0]
-    assert not node.awaited
+        folded, _ = await asyncio.gather(folded_of_the_other(), owned.fold(backlog))
+    assert folded < ends[0] == owned.position[0]
+    assert not owned.awaited
 
 
 @pytest.mark.parametrize(("records", "room"), [(2000, 5), (1, 100)])
@@ -52,7 +52,7 @@ async def test_the_reader_waits_while_it_is_full(records, room):
     async def reader():
         for end in range(1000):
             read.append(end)
-            await backlog.put(Batch(0, [None] * records, end))
+            await backlog.put(RecordBatch(0, [None] * records, end))
 
     reading = asyncio.create_task(reader())
     await asyncio.sleep(0)

@@ -13,7 +13,7 @@ from resledger.schemas.bulk_decode import decode_many
 from resledger.schemas.events import EVENT_TYPES, MAX_AMOUNT, MAX_LONG, MIN_LONG
 from resledger.schemas.times import END_OF_TIME
 from resledger.streams.log.decode import decode_batch
-from resledger.streams.log.protocol import Batch
+from resledger.streams.log.protocol import RecordBatch
 
 from strategies import logs
 from support import RELEASED, Record, event
@@ -42,7 +42,9 @@ def in_bulk(record, beside):
 
 
 def batch_of(values):
-    return Batch(0, [Record(n, 2**41, b"n1", one) for n, one in enumerate(values)], len(values))
+    return RecordBatch(
+        0, [Record(n, 2**41, b"n1", one) for n, one in enumerate(values)], len(values)
+    )
 
 
 def variants(value):
@@ -125,7 +127,7 @@ def test_a_piece_ends_with_the_record_that_brings_it_to_128_kib(sizes, counts):
         Record(2 * n, 0, None, None if size is None else bytes(size))
         for n, size in enumerate(sizes)
     ]
-    pieces = list(Batch(0, records, 9999).pieces())
+    pieces = list(RecordBatch(0, records, 9999).pieces())
     assert [len(piece.records) for piece in pieces] == counts
     assert [piece.end for piece in pieces] == [*(one.records[0].offset for one in pieces[1:]), 9999]
 

@@ -9,9 +9,9 @@ from resledger.projections.ledger import TOPOLOGY
 from resledger.projections.tables.catalog import TABLES
 from resledger.schemas import now
 from resledger.streams.checkpoints import codec
-from resledger.streams.checkpoints.time_index import Outline
+from resledger.streams.checkpoints.time_index import TimeIndex
 from resledger.streams.log.decode import decode_batch, fold_batch
-from resledger.streams.log.protocol import Batch
+from resledger.streams.log.protocol import RecordBatch
 from resledger.streams.log.routing import to_messages
 
 from model import Model, add_up
@@ -68,10 +68,12 @@ def test_batch_size_partition_count_and_checkpoints_change_nothing(events, count
     for partition, records in lanes.items():
         for start in range(0, len(records), size):
             some = records[start : start + size]
-            batch = decode_batch(Batch(partition, some, start + len(some)), count)
+            batch = decode_batch(RecordBatch(partition, some, start + len(some)), count)
             fold_batch(ledger.part(partition), batch)
             if partition != TOPOLOGY and random.random() < 0.3:
-                last = codec.Mark.of(some[-1])
-                saved = codec.save(codec.Checkpoint(ledger.part(partition), count, last, Outline()))
+                last = codec.RecordFingerprint.of(some[-1])
+                saved = codec.save(
+                    codec.Checkpoint(ledger.part(partition), count, last, TimeIndex())
+                )
                 ledger.shards[partition] = codec.load(partition, saved).shard
     assert placeless(ledger) == placeless(Ledger().fold(events))

@@ -16,9 +16,9 @@ from resledger.schemas import JobFinished, JobStarted, Round
 from resledger.streams import Producer
 from resledger.streams.checkpoints import codec
 from resledger.streams.checkpoints.retained import Milestones
-from resledger.streams.checkpoints.time_index import Outline
+from resledger.streams.checkpoints.time_index import TimeIndex
 from resledger.streams.log.address import parse_log
-from resledger.streams.log.decode import Decoded
+from resledger.streams.log.decode import EventBatch
 from resledger.streams.log.kafka import topics
 from resledger.streams.log.protocol import open_log
 from resledger.streams.replay.answer import answer
@@ -118,9 +118,9 @@ async def test_a_checkpoint_knows_its_latest_time_after_that_round_is_no_longer_
 
 
 def test_a_manifest_with_any_bit_flipped_is_passed_over():
-    outline = Outline()
-    outline.note(0, Decoded(0, [(0, Round(5, 1))], [], 600))
-    saved = codec.save(codec.Checkpoint(Shard(), 1, codec.Mark(0, 0), outline))
+    index = TimeIndex()
+    index.note(0, EventBatch(0, [(0, Round(5, 1))], [], 600))
+    saved = codec.save(codec.Checkpoint(Shard(), 1, codec.RecordFingerprint(0, 0), index))
     key, whole = saved.popitem()
     assert len(list(codec.manifests(0, {key: whole}))) == 1
     for bit in range(8 * len(whole)):
@@ -128,19 +128,19 @@ def test_a_manifest_with_any_bit_flipped_is_passed_over():
         assert not list(codec.manifests(0, {key: damaged}))
 
 
-class Shelf(dict):
+class MemoryStore(dict):
     async def put(self, partition, records):
         self.update(records)
 
 
 async def test_milestones_stay_few_and_evenly_spread_as_the_log_grows(embedded_log):
-    shelf, shard, milestones = Shelf(), Shard(), Milestones(0)
-    present = codec.Checkpoint(shard, 1, codec.Mark(0, 0), Outline())
+    store, shard, milestones = MemoryStore(), Shard(), Milestones(0)
+    present = codec.Checkpoint(shard, 1, codec.RecordFingerprint(0, 0), TimeIndex())
     async with open_log(parse_log(embedded_log), write=True) as log:
         for shard.offset in range(0, 100_000_000, 25_000):
             await milestones.take_if_due(present, shard.offset)
-            await milestones.write(log, shelf)
-    kept = {key: value for key, value in shelf.items() if value}
+            await milestones.write(log, store)
+    kept = {key: value for key, value in store.items() if value}
     offsets = sorted(manifest.offset for manifest in codec.manifests(0, kept))
     assert len(await output(embedded_log, "milestones")) == len(offsets) <= 101
     assert max(b - a for a, b in zip([0, *offsets], [*offsets, shard.offset])) < shard.offset / 30
@@ -149,14 +149,14 @@ async def test_milestones_stay_few_and_evenly_spread_as_the_log_grows(embedded_l
 @pytest.mark.parametrize("size", [1, 256])
 @given(st.lists(st.tuples(st.integers(1, 400), st.integers(0, 9), st.booleans()), max_size=40))
 def test_an_outline_never_hides_an_event(size, steps):
-    outline, placed, end = Outline(size), [], 0
+    index, placed, end = TimeIndex(size), [], 0
     for distance, number, is_round in steps:
         event = Round(number, number) if is_round else JobFinished(number, "n1", "a")
-        outline.note(end, Decoded(0, [(end + distance // 2, event)], [], end + distance))
+        index.note(end, EventBatch(0, [(end + distance // 2, event)], [], end + distance))
         placed.append((end + distance // 2, event))
         end += distance
     for offset, event in placed:
-        assert not any(offset in gap for gap in outline.dated_after(event.at, end))
+        assert not any(offset in gap for gap in index.dated_after(event.at, end))
         if isinstance(event, Round):
-            assert not any(offset in gap for gap in outline.without_round(event.round, end))
-    assert sum(map(len, outline.dated_after(-1, end))) == end
+            assert not any(offset in gap for gap in index.without_round(event.round, end))
+    assert sum(map(len, index.dated_after(-1, end))) == end

@@ -17,7 +17,7 @@ from resledger.projections import Ledger
 from resledger.projections.shard.state import SavedShard, SavedWorker
 from resledger.schemas import avro, from_json, to_json
 from resledger.streams.checkpoints import codec
-from resledger.streams.checkpoints.time_index import Outline
+from resledger.streams.checkpoints.time_index import TimeIndex
 from resledger.streams.log.address import parse_log
 from resledger.streams.log.kafka.topics import admin_client
 
@@ -130,7 +130,9 @@ def test_the_saved_state_changes_only_with_the_checkpoint_format():
     logs.append(map(from_json, map(json.loads, (RELEASES[0] / "backup.jsonl").open())))
     for events in logs:
         shard = Ledger().fold(events).shards[0]
-        _, chunks = codec.pack(codec.Checkpoint(shard, 1, codec.Mark(0, 0), Outline()))
+        _, chunks = codec.pack(
+            codec.Checkpoint(shard, 1, codec.RecordFingerprint(0, 0), TimeIndex())
+        )
         for line in bytes(zstd.decompress(b"".join(chunks.values()))).splitlines():
             digest.update(json.dumps(json.loads(line), sort_keys=True).encode())
     known = json.loads((STORED / "checkpoint_formats.json").read_text())

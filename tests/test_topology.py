@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from resledger.api import Client
 from resledger.projections import ACCOUNTS, FINDINGS, PARTITIONS, POOLS, Ledger
-from resledger.projections.tables.fit import FIT, Request, parse_need
+from resledger.projections.tables.fit import FIT, FitRequest, parse_need
 from resledger.schemas import BadInput, micros
 from resledger.schemas.json_form import parse_line
 from resledger.streams import Producer
@@ -23,7 +23,7 @@ GPUS = {"capacity": {"cpu": 8, "gpu": 2}, "devices": {"gpu": ["GPU-5f1c", "MIG-1
 
 
 def fits(ledger, account, partition, need, at):
-    request = Request(account, partition, parse_need(need), micros(at))
+    request = FitRequest(account, partition, parse_need(need), micros(at))
     return {row.worker: row.reason for row in ledger.answer(FIT.query({}, arguments=request))}
 
 

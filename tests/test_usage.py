@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from resledger.projections.history.usage import Meter, Period
+from resledger.projections.history.usage import Period, UsageMeter
 from resledger.schemas import micros, to_json
 from resledger.schemas.times import SECOND
 from resledger.streams.simulation.cluster import Workload, simulate
@@ -21,7 +21,7 @@ from support import event, run
 
 
 def rows(events, by="account", **period):
-    meter = Meter(Period(by, **period))
+    meter = UsageMeter(Period(by, **period))
     for offset, one in enumerate(events):
         meter.apply(0, offset, one)
     return meter.rows()

@@ -10,7 +10,7 @@ from typing import Final, final
 
 from mypy_extensions import mypyc_attr
 
-from resledger.projections.fold.log_point import Loss, Place
+from resledger.projections.fold.log_point import LogPoint, Loss
 from resledger.schemas.events import Status
 
 NEVER: Final = -1  # Before every event.
@@ -121,9 +121,9 @@ class Job:
         self.placed_offset, self.placed_at = offset, at
 
     @property
-    def placed(self) -> Place:
+    def placed(self) -> LogPoint:
         """Where it got its account, partition and devices."""
-        return Place(self.placed_offset, self.placed_at)
+        return LogPoint(self.placed_offset, self.placed_at)
 
     @property
     def reserved(self) -> dict[str, int]:
@@ -154,11 +154,11 @@ class Worker:
     status_at: int = NEVER
     resynced_at: int = NEVER
     reported_at: dict[str, int] = field(default_factory=dict)
-    frozen_since: Place | None = None
-    declared: Place | None = None  # Where it got its devices.
+    frozen_since: LogPoint | None = None
+    declared: LogPoint | None = None  # Where it got its devices.
     # Since the last complete resync, and not since accounted for.
     lost: dict[str, Loss] = field(default_factory=dict)
-    adopted: dict[str, Place] = field(default_factory=dict)
+    adopted: dict[str, LogPoint] = field(default_factory=dict)
 
     @property
     def frozen(self) -> bool:

@@ -3,11 +3,11 @@
 from msgspec import Struct
 
 
-class Place(Struct, frozen=True, order=True, gc=False, array_like=True):
+class LogPoint(Struct, frozen=True, order=True, gc=False, array_like=True):
     offset: int
     at: int
 
 
 class Loss(Struct, frozen=True, gc=False, array_like=True):
-    place: Place
+    place: LogPoint
     seen_at: int  # The job's last change.

@@ -5,12 +5,12 @@ from typing import final
 
 from resledger.projections.fold.arithmetic import Sums, add, minus, sum_jobs
 from resledger.projections.fold.facts import Job, Worker
-from resledger.projections.fold.rules import Books
+from resledger.projections.fold.rules import ChargeListener
 from resledger.schemas.events import Basis
 
 
 @final
-class Pool(Books):
+class Pool(ChargeListener):
     """What it gives out are copies, and inside only `shift` writes to the totals."""
 
     __slots__ = ("_distinct", "_holders", "_sums", "moved", "worker")

@@ -14,7 +14,7 @@ from resledger.schemas.events import WorkerEvent
 
 
 @final
-class Derived:
+class RebuiltWorker:
     __slots__ = ("changed", "in_use", "reserved", "worker")
 
     def __init__(self, worker: Worker, in_use: dict[str, int]) -> None:
@@ -27,26 +27,26 @@ class Derived:
 @final
 class Rebuild:
     def __init__(self) -> None:
-        self.workers: dict[str, Derived] = {}
-        self._books = rules.Books(Counter())
+        self.workers: dict[str, RebuiltWorker] = {}
+        self._listener = rules.ChargeListener(Counter())
 
     def apply(self, offset: int, event: WorkerEvent) -> rules.Refusal:
-        derived = self.workers.get(event.worker)
-        if derived is None:
-            derived = self.workers[event.worker] = Derived(Worker(), {})
-        worker, derived.changed = derived.worker, True
+        rebuilt = self.workers.get(event.worker)
+        if rebuilt is None:
+            rebuilt = self.workers[event.worker] = RebuiltWorker(Worker(), {})
+        worker, rebuilt.changed = rebuilt.worker, True
         was_frozen = worker.frozen_since is not None
-        refusal = rules.apply(worker, offset, event, self._books)
+        refusal = rules.apply(worker, offset, event, self._listener)
         if worker.frozen_since is not None and not was_frozen:
-            derived.in_use = sum_jobs(worker).charged
+            rebuilt.in_use = sum_jobs(worker).charged
         return refusal
 
     def derive(self, round_at: int) -> None:
-        for name, derived in list(self.workers.items()):
-            if rules.is_forgotten(derived.worker, round_at):
+        for name, rebuilt in list(self.workers.items()):
+            if rules.is_forgotten(rebuilt.worker, round_at):
                 del self.workers[name]
-            elif derived.changed:
-                sums, derived.changed = sum_jobs(derived.worker), False
-                derived.reserved = sums.reserved
-                if not derived.worker.frozen:
-                    derived.in_use = sums.charged
+            elif rebuilt.changed:
+                sums, rebuilt.changed = sum_jobs(rebuilt.worker), False
+                rebuilt.reserved = sums.reserved
+                if not rebuilt.worker.frozen:
+                    rebuilt.in_use = sums.charged

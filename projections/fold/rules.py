@@ -2,9 +2,9 @@
 
 Events state facts and levels, never deltas, and may come twice or out of order. So each rule
 first asks whether something newer is already known. If so it changes nothing and returns the
-reason. Otherwise it updates the facts and tells the `Books` what that did to a job's charge.
+reason. Otherwise it updates the facts and tells a listener what that did to a job's charge.
 
-No rule touches a total. The live fold's books are a `Pool`, which keeps totals as it goes.
+No rule touches a total. The live fold's listener is a `Pool`, which keeps totals as it goes.
 The rebuild projector keeps none and sums the facts afresh, which is what lets it check the other.
 What a rule keeps from an event it copies, so the two never share anything mutable.
 """
@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Final
 
 from resledger.projections.fold.facts import ABSENT, NEVER, Job, Worker
-from resledger.projections.fold.log_point import Loss, Place
+from resledger.projections.fold.log_point import LogPoint, Loss
 from resledger.schemas.events import (
     MAX_AMOUNT,
     JobFinished,
@@ -35,8 +35,8 @@ FROZEN_STATUSES: Final = frozenset({"RECONCILING", "UNAVAIL"})
 Refusal = str | None
 
 
-class Books:
-    """Hears of every change to a charge. These books keep no totals."""
+class ChargeListener:
+    """Hears of every change to a charge. This one keeps no totals."""
 
     __slots__ = ("counts", "offset", "unmeasured_at")
 
@@ -54,7 +54,7 @@ class Books:
     def thaw(self) -> None: ...
 
 
-def apply(worker: Worker, offset: int, event: WorkerEvent, books: Books) -> Refusal:
+def apply(worker: Worker, offset: int, event: WorkerEvent, listener: ChargeListener) -> Refusal:
     """Apply one event. If it is stale, skipped or ignored, count it and return the reason."""
     at = event.at
     if at > worker.latest_at:
@@ -62,10 +62,10 @@ def apply(worker: Worker, offset: int, event: WorkerEvent, books: Books) -> Refu
             # Frees memory only: `_remembered_end` decides what counts as forgotten.
             worker.ends = {job: end for job, end in worker.ends.items() if at - end <= HOUR}
         worker.latest_at = at
-    books.offset = offset
-    refusal = _RULES[type(event)](worker, event, books)
+    listener.offset = offset
+    refusal = _RULES[type(event)](worker, event, listener)
     if refusal is not None:
-        books.counts[refusal] += 1
+        listener.counts[refusal] += 1
     return refusal
 
 
@@ -74,34 +74,37 @@ def is_forgotten(worker: Worker, round_at: int) -> bool:
     return round_at - worker.latest_at > HOUR and not worker.listed
 
 
-def _declare(worker: Worker, event: WorkerDeclared, books: Books) -> Refusal:
+def _declare(worker: Worker, event: WorkerDeclared, listener: ChargeListener) -> Refusal:
     """Rule 1."""
     if event.at < worker.declared_at:
         return "stale-declaration"
     worker.declared_at = event.at
     worker.capacity = dict(event.capacity)
     if worker.declared is None or worker.devices != (event.devices or {}):
-        worker.devices, worker.declared = dict(event.devices or {}), Place(books.offset, event.at)
+        worker.devices, worker.declared = (
+            dict(event.devices or {}),
+            LogPoint(listener.offset, event.at),
+        )
     return None
 
 
-def _set_status(worker: Worker, event: WorkerStatus, books: Books) -> Refusal:
+def _set_status(worker: Worker, event: WorkerStatus, listener: ChargeListener) -> Refusal:
     """Rules 1, 3, 4 and 10."""
     if event.at < worker.status_at:
         return "stale-status"
     worker.status, worker.status_at = event.status, event.at
     if event.status in FROZEN_STATUSES:
         if not worker.frozen:
-            worker.frozen_since = Place(books.offset, event.at)
+            worker.frozen_since = LogPoint(listener.offset, event.at)
     elif worker.frozen:
         worker.frozen_since = None
-        books.thaw()
+        listener.thaw()
     if event.status == "REMOVED":
-        _lose(worker, list(worker.jobs), event.at, books)
+        _lose(worker, list(worker.jobs), event.at, listener)
     return None
 
 
-def _start(worker: Worker, event: JobStarted, books: Books) -> Refusal:
+def _start(worker: Worker, event: JobStarted, listener: ChargeListener) -> Refusal:
     """Rule 5."""
     name, at = event.job, event.at
     if at <= _remembered_end(worker, name):
@@ -110,12 +113,12 @@ def _start(worker: Worker, event: JobStarted, books: Books) -> Refusal:
     if earlier_run is not None:
         if earlier_run.started_at >= at:
             return "stale-start"
-        books.release(earlier_run)
-    _track(worker, name, Job(at, at), event, books)
+        listener.release(earlier_run)
+    _track(worker, name, Job(at, at), event, listener)
     return None
 
 
-def _finish(worker: Worker, event: JobFinished, books: Books) -> Refusal:
+def _finish(worker: Worker, event: JobFinished, listener: ChargeListener) -> Refusal:
     """Rule 6."""
     name, at = event.job, event.at
     job = worker.jobs.get(name)
@@ -123,29 +126,29 @@ def _finish(worker: Worker, event: JobFinished, books: Books) -> Refusal:
         if job.started_at > at:
             return "stale-finish"
         del worker.jobs[name]
-        books.release(job)
+        listener.release(job)
     _account_for(worker, name)
     if at > worker.ends.get(name, NEVER):
         worker.ends[name] = at
     return None
 
 
-def _resize(worker: Worker, event: JobResized, books: Books) -> Refusal:
+def _resize(worker: Worker, event: JobResized, listener: ChargeListener) -> Refusal:
     """Rule 7."""
     job = worker.jobs.get(event.job)
     if job is None:
         return "ignored-resize-untracked"
     if event.at < job.changed_at:
         return "stale-resize"
-    books.release(job)
+    listener.release(job)
     for hold in job.holds:
         if hold.reserved > 0 and not event.reserved.get(hold.resource):
             hold.sample = ABSENT
-    _reserve(job, event, event.at, books)
+    _reserve(job, event, event.at, listener)
     return None
 
 
-def _tick(worker: Worker, event: Rusage, books: Books) -> Refusal:
+def _tick(worker: Worker, event: Rusage, listener: ChargeListener) -> Refusal:
     """Rules 3 and 8."""
     if worker.frozen_since is not None:
         return "skipped-tick-frozen"
@@ -155,23 +158,23 @@ def _tick(worker: Worker, event: Rusage, books: Books) -> Refusal:
         for name, sample in samples.items():
             job = worker.jobs.get(name)
             if not 0 <= sample <= MAX_AMOUNT:
-                books.counts["ignored-sample-not-measured"] += 1
-                books.unmeasured_at = books.offset
+                listener.counts["ignored-sample-not-measured"] += 1
+                listener.unmeasured_at = listener.offset
             elif job is None:
-                books.counts["ignored-sample-untracked"] += 1
+                listener.counts["ignored-sample-untracked"] += 1
             elif at < job.started_at:
-                books.counts["ignored-sample-before-start"] += 1
+                listener.counts["ignored-sample-before-start"] += 1
             else:
                 hold = job.hold(resource)
                 growth -= hold.charge()
                 hold.sample = sample
                 growth += hold.charge()
         if growth:
-            books.shift(resource, growth)
+            listener.shift(resource, growth)
     return None
 
 
-def _resync(worker: Worker, event: Resync, books: Books) -> Refusal:
+def _resync(worker: Worker, event: Resync, listener: ChargeListener) -> Refusal:
     """Rule 9. A tracked job is updated in place, so a push has no way to drop its samples."""
     at = event.at
     if at < worker.resynced_at:
@@ -184,25 +187,25 @@ def _resync(worker: Worker, event: Resync, books: Books) -> Refusal:
         if job is None:
             end = _remembered_end(worker, name)
             if end == NEVER or started_at > end:
-                _track(worker, name, Job(started_at, at), listed, books)
-                worker.adopted[name] = Place(books.offset, at)
+                _track(worker, name, Job(started_at, at), listed, listener)
+                worker.adopted[name] = LogPoint(listener.offset, at)
         elif job.changed_at <= at:
             job.started_at = max(job.started_at, started_at)
             account, partition = job.account, job.partition
             job.label(listed.account, listed.user, listed.partition)
             if job.account != account or job.partition != partition:
-                job.place(books.offset, at)
-            books.release(job)
-            _reserve(job, listed, at, books)
+                job.place(listener.offset, at)
+            listener.release(job)
+            _reserve(job, listed, at, listener)
     if event.complete:
         worker.resynced_at = at
         # Each listed job was last changed by this push or after it, so these are the unlisted.
         lost = [name for name, job in worker.jobs.items() if job.changed_at < at]
-        _lose(worker, lost, at, books)
+        _lose(worker, lost, at, listener)
     return None
 
 
-def _report(worker: Worker, event: PoolReported, books: Books) -> Refusal:
+def _report(worker: Worker, event: PoolReported, listener: ChargeListener) -> Refusal:
     if event.at <= worker.reported_at.get(event.basis, NEVER):
         return "stale-report"
     worker.reported_at[event.basis] = event.at
@@ -215,30 +218,32 @@ def _remembered_end(worker: Worker, job: str) -> int:
 
 
 def _track(
-    worker: Worker, name: str, job: Job, stated: JobStarted | ListedJob, books: Books
+    worker: Worker, name: str, job: Job, stated: JobStarted | ListedJob, listener: ChargeListener
 ) -> None:
     _account_for(worker, name)
     worker.jobs[name] = job
     job.label(stated.account, stated.user, stated.partition)
-    job.place(books.offset, job.changed_at)
-    _reserve(job, stated, job.changed_at, books)
+    job.place(listener.offset, job.changed_at)
+    _reserve(job, stated, job.changed_at, listener)
 
 
-def _reserve(job: Job, stated: JobStarted | JobResized | ListedJob, at: int, books: Books) -> None:
+def _reserve(
+    job: Job, stated: JobStarted | JobResized | ListedJob, at: int, listener: ChargeListener
+) -> None:
     job.reserve(stated.reserved)
     job.changed_at = at
     devices = stated.devices
     if devices is not None and devices != job.devices:
         job.devices = devices.copy()
-        job.place(books.offset, at)
-    books.charge(job)
+        job.place(listener.offset, at)
+    listener.charge(job)
 
 
-def _lose(worker: Worker, jobs: list[str], at: int, books: Books) -> None:
+def _lose(worker: Worker, jobs: list[str], at: int, listener: ChargeListener) -> None:
     for name in jobs:
-        books.release(job := worker.jobs.pop(name))
+        listener.release(job := worker.jobs.pop(name))
         worker.adopted.pop(name, None)
-        worker.lost[name] = Loss(Place(books.offset, at), job.changed_at)
+        worker.lost[name] = Loss(LogPoint(listener.offset, at), job.changed_at)
 
 
 def _account_for(worker: Worker, job: str) -> None:
@@ -247,7 +252,7 @@ def _account_for(worker: Worker, job: str) -> None:
         worker.adopted.pop(job, None)
 
 
-_RULES: Final[Mapping[type, Callable[[Worker, Any, Books], Refusal]]] = {
+_RULES: Final[Mapping[type, Callable[[Worker, Any, ChargeListener], Refusal]]] = {
     WorkerDeclared: _declare,
     WorkerStatus: _set_status,
     JobStarted: _start,

@@ -28,7 +28,7 @@ Aspects = dict[str, str | frozenset[str]]
 _OPEN: Final = frozenset({"(all)"})
 
 
-class History:
+class ChangeLog:
     def __init__(self, since: int, until: int) -> None:
         self.rows: list[ChangeRow] = []
         self._period = range(since, until)

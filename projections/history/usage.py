@@ -28,7 +28,7 @@ from resledger.schemas.rows import UsageRow
 from resledger.schemas.times import HOUR, SECOND, as_datetime
 
 MAX_BUCKETS: Final = 100_000
-# How long a job's stretches are kept apart, in case its end arrives dated before some of them.
+# How long a job's intervals are kept apart, in case its end arrives dated before some of them.
 _LATENESS: Final = HOUR
 
 
@@ -41,7 +41,7 @@ class Period:
     zone: tzinfo = UTC
 
 
-class _Stretch(NamedTuple):
+class _Interval(NamedTuple):
     """From `start` until the next one, a job held this."""
 
     start: int
@@ -50,16 +50,16 @@ class _Stretch(NamedTuple):
     charge: Mapping[str, int]
 
 
-class _Run(NamedTuple):
+class _MeteredRun(NamedTuple):
     job: Job
-    stretches: deque[_Stretch]
+    intervals: deque[_Interval]
 
 
-class Meter:
+class UsageMeter:
     def __init__(self, period: Period) -> None:
         self._period = period
         self._facts: dict[int, Rebuild] = defaultdict(Rebuild)
-        self._runs: dict[str, dict[str, _Run]] = defaultdict(dict)
+        self._runs: dict[str, dict[str, _MeteredRun]] = defaultdict(dict)
         self._lost_at: dict[tuple[str, str], int] = {}
         self._latest = 0
         self._bucket = (0, 0)  # The bounds of the one last used.
@@ -94,7 +94,7 @@ class Meter:
         ]
 
     def _update(
-        self, event: WorkerEvent, name: str, job: Job | None, runs: dict[str, _Run]
+        self, event: WorkerEvent, name: str, job: Job | None, runs: dict[str, _MeteredRun]
     ) -> None:
         run = runs.get(name)
         if run and run.job is not job:
@@ -110,23 +110,23 @@ class Meter:
             start = event.at if job.started_at == NEVER else job.started_at
             # A job that was lost and is adopted again has been counted up to its loss.
             start = max(start, self._lost_at.pop((event.worker, name), start))
-            runs[name] = _Run(job, deque([_Stretch(start, *held)]))
-        elif held != run.stretches[-1][1:]:
-            stretches = run.stretches
-            stretches.append(_Stretch(max(event.at, stretches[-1].start), *held))
-            while len(stretches) > 1 and stretches[1].start < event.at - _LATENESS:
-                self._add(stretches.popleft(), stretches[0].start)
+            runs[name] = _MeteredRun(job, deque([_Interval(start, *held)]))
+        elif held != run.intervals[-1][1:]:
+            intervals = run.intervals
+            intervals.append(_Interval(max(event.at, intervals[-1].start), *held))
+            while len(intervals) > 1 and intervals[1].start < event.at - _LATENESS:
+                self._add(intervals.popleft(), intervals[0].start)
 
-    def _close(self, run: _Run, end: int) -> None:
-        for stretch in reversed(run.stretches):
-            self._add(stretch, end)
-            end = min(end, stretch.start)
+    def _close(self, run: _MeteredRun, end: int) -> None:
+        for interval in reversed(run.intervals):
+            self._add(interval, end)
+            end = min(end, interval.start)
 
-    def _add(self, stretch: _Stretch, end: int) -> None:
+    def _add(self, interval: _Interval, end: int) -> None:
         period = self._period
         end = end if period.until is None else min(end, period.until)
-        for bucket, length in self._split(max(stretch.start, period.since), end):
-            for sums, held in zip(self._sums[bucket, stretch.label], stretch[2:], strict=True):
+        for bucket, length in self._split(max(interval.start, period.since), end):
+            for sums, held in zip(self._sums[bucket, interval.label], interval[2:], strict=True):
                 for resource, amount in held.items():
                     sums[resource] += amount * length
 
@@ -159,7 +159,7 @@ def _since_epoch(moment: datetime) -> int:
     return int(moment.timestamp()) * SECOND
 
 
-def _affected(event: WorkerEvent, worker: Worker, runs: Mapping[str, _Run]) -> Iterable[str]:
+def _affected(event: WorkerEvent, worker: Worker, runs: Mapping[str, _MeteredRun]) -> Iterable[str]:
     if isinstance(event, JobStarted | JobResized | JobFinished):
         return [event.job]
     if isinstance(event, Rusage):

@@ -9,9 +9,9 @@ from resledger.projections.drift.detector import Drift
 from resledger.projections.fold import rules, serialize
 from resledger.projections.fold.arithmetic import minus
 from resledger.projections.fold.facts import NEVER, Worker
-from resledger.projections.fold.log_point import Place
+from resledger.projections.fold.log_point import LogPoint
 from resledger.projections.fold.pool import Pool
-from resledger.projections.fold.rebuild import Derived, Rebuild
+from resledger.projections.fold.rebuild import Rebuild, RebuiltWorker
 from resledger.schemas.events import Round, Rusage, WorkerEvent
 from resledger.schemas.rows import FindingRow, RoundRow
 from resledger.schemas.times import as_datetime
@@ -33,7 +33,7 @@ class Shard:
         self.counts: Counter[str] = Counter()
         self.rounds: dict[tuple[datetime, int], RoundRow] = {}
         self.findings: deque[FindingRow] = deque(maxlen=KEPT_FINDINGS)
-        self.overloads: dict[str, dict[str, Place]] = {}  # Since when, by worker and resource.
+        self.overloads: dict[str, dict[str, LogPoint]] = {}  # Since when, by worker and resource.
         self.corrections = 0  # By this process.
         self.touched: set[str] = set()  # Workers whose pool may have changed. Readers empty it.
 
@@ -62,7 +62,7 @@ class Shard:
         if over or name in self.overloads:
             began = self.overloads.pop(name, {})
             if over:
-                self.overloads[name] = {one: began.get(one) or Place(offset, at) for one in over}
+                self.overloads[name] = {one: began.get(one) or LogPoint(offset, at) for one in over}
 
     def _round(self, offset: int, marker: Round) -> rules.Refusal:
         at = as_datetime(marker.at)
@@ -73,11 +73,11 @@ class Shard:
         self.rebuild.derive(marker.at)
         listed = frozen = 0
         wrong: list[str] = []
-        for name, derived in self.rebuild.workers.items():
+        for name, rebuilt in self.rebuild.workers.items():
             pool = self.pools.get(name)
-            listed += derived.worker.listed
-            frozen += derived.worker.frozen
-            if pool is None or not _may_stand(pool, derived):
+            listed += rebuilt.worker.listed
+            frozen += rebuilt.worker.frozen
+            if pool is None or not _may_stand(pool, rebuilt):
                 wrong.append(name)
         for name in self.pools.keys() - self.rebuild.workers.keys():
             if rules.is_forgotten(self.pools[name].worker, marker.at):
@@ -95,15 +95,15 @@ class Shard:
 
     def _correct(self, name: str, offset: int, marker: Round) -> None:
         pool = self.pools.pop(name, None) or Pool(Worker(), {}, self.counts)
-        derived = self.rebuild.workers.get(name)
-        if derived:
-            copy = serialize.restore(serialize.save(derived.worker))
-            self.pools[name] = Pool(copy, derived.in_use, self.counts)
-            if derived.worker.declared:
+        rebuilt = self.rebuild.workers.get(name)
+        if rebuilt:
+            copy = serialize.restore(serialize.save(rebuilt.worker))
+            self.pools[name] = Pool(copy, rebuilt.in_use, self.counts)
+            if rebuilt.worker.declared:
                 self._note_overloads(name, self.pools[name], offset, marker.at)
         self.touched.add(name)
         self.corrections += 1
-        kind, jobs, detail = _describe(pool, derived or Derived(Worker(), {}))
+        kind, jobs, detail = _describe(pool, rebuilt or RebuiltWorker(Worker(), {}))
         self.findings.append(
             FindingRow(
                 name,
@@ -117,30 +117,30 @@ class Shard:
         )
 
 
-def _may_stand(pool: Pool, derived: Derived) -> bool:
+def _may_stand(pool: Pool, rebuilt: RebuiltWorker) -> bool:
     """A worker is left alone when both agree that it is frozen, or on everything."""
-    return (pool.worker.frozen and derived.worker.frozen) or (
-        pool.in_use == derived.in_use
-        and pool.reserved == derived.reserved
-        and pool.worker == derived.worker
+    return (pool.worker.frozen and rebuilt.worker.frozen) or (
+        pool.in_use == rebuilt.in_use
+        and pool.reserved == rebuilt.reserved
+        and pool.worker == rebuilt.worker
     )
 
 
-def _describe(pool: Pool, derived: Derived) -> tuple[str, list[str], str]:
-    live, rebuilt = pool.worker, derived.worker
+def _describe(pool: Pool, rebuilt: RebuiltWorker) -> tuple[str, list[str], str]:
+    live, right = pool.worker, rebuilt.worker
     jobs = sorted(
-        job for job in live.jobs | rebuilt.jobs if live.jobs.get(job) != rebuilt.jobs.get(job)
+        job for job in live.jobs | right.jobs if live.jobs.get(job) != right.jobs.get(job)
     )
     details = [
-        *_errors("in_use", minus(pool.in_use, derived.in_use)),
-        *_errors("reserved", minus(pool.reserved, derived.reserved)),
+        *_errors("in_use", minus(pool.in_use, rebuilt.in_use)),
+        *_errors("reserved", minus(pool.reserved, rebuilt.reserved)),
         *[
             f"{fact.name} differed"
             for fact in fields(Worker)
-            if getattr(live, fact.name) != getattr(rebuilt, fact.name)
+            if getattr(live, fact.name) != getattr(right, fact.name)
         ],
     ]
-    kind = "job-corrected" if jobs else "worker-corrected" if live != rebuilt else "pool-corrected"
+    kind = "job-corrected" if jobs else "worker-corrected" if live != right else "pool-corrected"
     return kind, jobs, ", ".join(details)
 
 

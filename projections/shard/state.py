@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from resledger.projections.drift.evidence import Gauge, Trail
-from resledger.projections.fold.log_point import Loss, Place
+from resledger.projections.fold.log_point import LogPoint, Loss
 from resledger.schemas.events import Status
 from resledger.schemas.rows import Episode, FindingRow, RoundRow
 
@@ -30,17 +30,17 @@ class SavedFacts(Struct, gc=False, array_like=True):
     status_at: int
     resynced_at: int
     reported_at: dict[str, int]
-    frozen_since: Place | None
-    declared: Place | None
+    frozen_since: LogPoint | None
+    declared: LogPoint | None
     lost: dict[str, Loss]
-    adopted: dict[str, Place]
+    adopted: dict[str, LogPoint]
 
 
 class SavedWorker(Struct, gc=False, array_like=True):
     name: str
     facts: SavedFacts
     frozen_pool: dict[str, int]
-    overloads: dict[str, Place]
+    overloads: dict[str, LogPoint]
     trail: Trail
     gauges: list[Gauge]
 

@@ -14,7 +14,7 @@ from resledger.projections.tables.query import Query, Table
 from resledger.schemas.rows import AccountRow, PartitionRow
 
 
-class Group(Struct, tag="workers"):
+class WorkerGroup(Struct, tag="workers"):
     """Workers that are in just the same partitions. Any set of partitions is a union of groups."""
 
     partitions: tuple[str, ...]
@@ -26,7 +26,7 @@ class Group(Struct, tag="workers"):
     frozen_capacity: dict[str, int]
 
 
-class Held(Struct, tag="jobs"):
+class AccountPartial(Struct, tag="jobs"):
     """An account's jobs on one shard."""
 
     account: str | None
@@ -36,7 +36,7 @@ class Held(Struct, tag="jobs"):
     frozen: dict[str, int]
 
 
-def _groups(shard: Shard, query: Query[Any], topology: Topology) -> Iterator[Group]:
+def _groups(shard: Shard, query: Query[Any], topology: Topology) -> Iterator[WorkerGroup]:
     partitions_of = topology.defined.partitions_of
     groups: dict[tuple[str, ...], list[Pool]] = defaultdict(list)
     for name, pool in shard.pools.items():
@@ -44,7 +44,7 @@ def _groups(shard: Shard, query: Query[Any], topology: Topology) -> Iterator[Gro
             groups[partitions_of[name]].append(pool)
     for partitions, pools in groups.items():
         frozen = [pool for pool in pools if pool.worker.frozen]
-        yield Group(
+        yield WorkerGroup(
             partitions,
             len(pools),
             len(frozen),
@@ -55,17 +55,19 @@ def _groups(shard: Shard, query: Query[Any], topology: Topology) -> Iterator[Gro
         )
 
 
-def _sum(shares: Iterable[Group | Held], figure: str) -> dict[str, int]:
-    return by_name(total(getattr(share, figure) for share in shares))
+def _sum(partials: Iterable[WorkerGroup | AccountPartial], figure: str) -> dict[str, int]:
+    return by_name(total(getattr(partial, figure) for partial in partials))
 
 
-def _free(groups: list[Group]) -> dict[str, int]:
+def _free(groups: list[WorkerGroup]) -> dict[str, int]:
     """Every resource that has capacity is shown, so that a full one reads 0."""
     capacity = _sum(groups, "capacity")
     return by_name(dict.fromkeys(capacity, 0) | minus(capacity, _sum(groups, "in_use")))
 
 
-def _add_partitions(groups: list[Group], shards: int, topology: Topology) -> Iterator[PartitionRow]:
+def _merge_partitions(
+    groups: list[WorkerGroup], shards: int, topology: Topology
+) -> Iterator[PartitionRow]:
     for name, partition in topology.defined.partitions.items():
         mine = [group for group in groups if name in group.partitions]
         known = sum(group.workers for group in mine)
@@ -83,23 +85,27 @@ def _add_partitions(groups: list[Group], shards: int, topology: Topology) -> Ite
         )
 
 
-def _accounts(shard: Shard, query: Query[AccountRow], topology: Topology) -> Iterator[Group | Held]:
+def _accounts(
+    shard: Shard, query: Query[AccountRow], topology: Topology
+) -> Iterator[WorkerGroup | AccountPartial]:
     yield from _groups(shard, query, topology)
     for account, held in sum_by_account([pool.worker for pool in shard.pools.values()]).items():
-        yield Held(account, held.jobs, held.every.reserved, held.every.charged, held.frozen.charged)
+        yield AccountPartial(
+            account, held.jobs, held.every.reserved, held.every.charged, held.frozen.charged
+        )
 
 
-def _add_accounts(
-    shares: list[Group | Held], shards: int, topology: Topology
+def _merge_accounts(
+    partials: list[WorkerGroup | AccountPartial], shards: int, topology: Topology
 ) -> Iterator[AccountRow]:
     partitions = topology.defined.partitions
-    groups = [share for share in shares if isinstance(share, Group)]
-    held: dict[str | None, list[Held]] = {
+    groups = [partial for partial in partials if isinstance(partial, WorkerGroup)]
+    held: dict[str | None, list[AccountPartial]] = {
         account: [] for partition in partitions.values() for account in partition.accounts or ()
     }
-    for share in shares:
-        if isinstance(share, Held):
-            held.setdefault(share.account, []).append(share)
+    for partial in partials:
+        if isinstance(partial, AccountPartial):
+            held.setdefault(partial.account, []).append(partial)
     for account, parts in held.items():
         open_ = {name for name, partition in partitions.items() if admits(partition, account or "")}
         usable = [group for group in groups if open_.intersection(group.partitions)]
@@ -115,14 +121,20 @@ def _add_accounts(
 
 
 PARTITIONS: Final = Table(
-    "partitions", PartitionRow, ("partition",), _groups, _add_partitions, Group, joins_topology=True
+    "partitions",
+    PartitionRow,
+    ("partition",),
+    _groups,
+    _merge_partitions,
+    WorkerGroup,
+    joins_topology=True,
 )
 ACCOUNTS: Final = Table(
     "accounts",
     AccountRow,
     ("account",),
     _accounts,
-    _add_accounts,
-    Group | Held,
+    _merge_accounts,
+    WorkerGroup | AccountPartial,
     joins_topology=True,
 )

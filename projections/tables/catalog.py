@@ -103,10 +103,12 @@ def _rounds(shard: Shard, query: Query[RoundRow], topology: Topology) -> Iterabl
     return shard.rounds.values()
 
 
-def _add_rounds(shares: list[RoundRow], partitions: int, topology: Topology) -> Iterator[RoundRow]:
+def _merge_rounds(
+    partials: list[RoundRow], partitions: int, topology: Topology
+) -> Iterator[RoundRow]:
     by_marker = defaultdict(list)
-    for share in shares:
-        by_marker[share.at, share.round].append(share)
+    for partial in partials:
+        by_marker[partial.at, partial.round].append(partial)
     for (at, number), parts in by_marker.items():
         if len(parts) == partitions:  # Anything less would be a partial sum.
             yield RoundRow(
@@ -122,10 +124,12 @@ def _counts(shard: Shard, query: Query[CountRow], topology: Topology) -> Iterato
     return (CountRow(reason, count) for reason, count in shard.counts.items())
 
 
-def _add_counts(shares: list[CountRow], partitions: int, topology: Topology) -> Iterator[CountRow]:
+def _merge_counts(
+    partials: list[CountRow], partitions: int, topology: Topology
+) -> Iterator[CountRow]:
     counts = topology.counts.copy()
-    for share in shares:
-        counts[share.reason] += share.count
+    for partial in partials:
+        counts[partial.reason] += partial.count
     return (CountRow(reason, count) for reason, count in counts.items())
 
 
@@ -134,8 +138,8 @@ JOBS: Final = Table("jobs", JobRow, ("worker", "job"), _jobs)
 DRIFT: Final = Table("drift", Episode, ("worker", "resource", "basis", "first_seen"), _episodes)
 REPORTS: Final = Table("reports", ReportRow, ("worker", "resource", "basis"), _reports)
 HISTORY: Final = Table("history", HistoryRow, ("worker", "resource", "basis", "at"), _history)
-ROUNDS: Final = Table("rounds", RoundRow, ("at", "round"), _rounds, _add_rounds)
-COUNTS: Final = Table("counts", CountRow, ("reason",), _counts, _add_counts)
+ROUNDS: Final = Table("rounds", RoundRow, ("at", "round"), _rounds, _merge_rounds)
+COUNTS: Final = Table("counts", CountRow, ("reason",), _counts, _merge_counts)
 
 _ALL: Final[tuple[Table[Any], ...]] = (
     POOLS,

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from resledger.projections.fold.topology import Topology
 from resledger.projections.shard.shard import JOBS_PER_FINDING, Shard
-from resledger.projections.tables.finding_checks import faults
+from resledger.projections.tables.finding_checks import conditions
 from resledger.projections.tables.query import Query, Table
 from resledger.schemas.rows import FindingRow
 from resledger.schemas.times import END_OF_TIME, as_datetime
@@ -35,7 +35,7 @@ def _scan(
     yield Clock(max(topology.clock, shard.latest_at))
     yield from map(Candidate, shard.findings)
     for name, pool in query.pools(shard):
-        found = faults(name, pool, shard.overloads.get(name, {}), topology.defined)
+        found = conditions(name, pool, shard.overloads.get(name, {}), topology.defined)
         for kind, since, jobs, detail, begins, ends in found:
             some = tuple(sorted(jobs)[:JOBS_PER_FINDING])
             row = FindingRow(
@@ -44,15 +44,15 @@ def _scan(
             yield Candidate(row, begins, ends)
 
 
-def _add_up(
-    shares: list[Candidate | Clock], shards: int, topology: Topology
+def _merge(
+    partials: list[Candidate | Clock], shards: int, topology: Topology
 ) -> Iterator[FindingRow]:
-    """One row for each kind of fault that one event brought."""
-    now = max(share.latest_at for share in shares if isinstance(share, Clock))
+    """One row for each kind of finding that one event brought."""
+    now = max(partial.latest_at for partial in partials if isinstance(partial, Clock))
     by_key = defaultdict(list)
-    for share in shares:
-        if isinstance(share, Candidate) and share.begins <= max(now, 0) < share.ends:
-            by_key[FINDINGS.key_of(share.row)].append(share.row)
+    for partial in partials:
+        if isinstance(partial, Candidate) and partial.begins <= max(now, 0) < partial.ends:
+            by_key[FINDINGS.key_of(partial.row)].append(partial.row)
     for alike in by_key.values():
         jobs = sorted({job for row in alike for job in row.jobs})[:JOBS_PER_FINDING]
         details = sorted({row.detail for row in alike})[:_DETAILS_PER_FINDING]
@@ -64,7 +64,7 @@ FINDINGS: Final[Table[FindingRow]] = Table(
     FindingRow,
     ("worker", "kind", "offset"),
     _scan,
-    _add_up,
+    _merge,
     Candidate | Clock,
     joins_topology=True,
 )

@@ -15,7 +15,7 @@ from resledger.schemas.json_form import parse_amount
 from resledger.schemas.rows import FitRow
 
 
-class Request(Struct, frozen=True):
+class FitRequest(Struct, frozen=True):
     account: str
     partition: str
     need: dict[str, int]
@@ -35,7 +35,7 @@ def parse_need(text: str) -> dict[str, int]:
 
 
 def _scan(shard: Shard, query: Query[FitRow], topology: Topology) -> Iterator[FitRow]:
-    request: Request = query.arguments
+    request: FitRequest = query.arguments
     defined, at = topology.defined, topology.clock if request.at is None else request.at
     if request.partition not in defined.partitions:
         known = ", ".join(sorted(defined.partitions)[:20]) or "none"
@@ -47,7 +47,7 @@ def _scan(shard: Shard, query: Query[FitRow], topology: Topology) -> Iterator[Fi
 
 
 def _obstacles(
-    request: Request, at: int, defined: Definitions, name: str, pool: Pool
+    request: FitRequest, at: int, defined: Definitions, name: str, pool: Pool
 ) -> Iterator[str]:
     worker = pool.worker
     if not admits(defined.partitions[request.partition], request.account):
@@ -76,4 +76,4 @@ def _obstacles(
             )
 
 
-FIT: Final = Table("fit", FitRow, ("worker",), _scan, joins_topology=True, arguments=Request)
+FIT: Final = Table("fit", FitRow, ("worker",), _scan, joins_topology=True, arguments=FitRequest)

@@ -30,10 +30,10 @@ class Table(Generic[R]):
     key: tuple[str, ...]
     # One shard's rows in key order. It may use the query to skip rows, and need not.
     scan: Callable[[Shard, "Query[R]", Topology], Iterable[Any]]
-    # For a table to which each shard gives shares instead: the rows, from all the shares and
+    # For a table to which each shard gives partials instead: the rows, from all the partials and
     # the number of shards.
-    add_up: Callable[[list[Any], int, Topology], Iterable[R]] | None = None
-    share: Any = None  # What `scan` gives, if not rows.
+    merge: Callable[[list[Any], int, Topology], Iterable[R]] | None = None
+    partial: Any = None  # What `scan` gives, if not rows.
     joins_topology: bool = False  # Then every shard must be scanned with the same definitions.
     arguments: type | None = None  # What a query must say for there to be rows at all.
 
@@ -96,7 +96,7 @@ class Query(Generic[R]):
     @property
     def only_worker(self) -> str | None:
         """The one worker whose events decide the answer, if there is one."""
-        return None if self.table.add_up else self.where.get("worker")
+        return None if self.table.merge else self.where.get("worker")
 
     def page(self, ordered: Iterable[R]) -> list[R]:
         return list(islice(filter(self._wants, ordered), self.limit))
@@ -124,7 +124,7 @@ def names_from(first: str, names: Collection[str], wanted: str | None) -> Sequen
 def select(query: Query[R], shards: Iterable[Shard], topology: Topology) -> list[Any]:
     table = query.table
     scans = [table.scan(shard, query, topology) for shard in shards]
-    if table.add_up:
+    if table.merge:
         return list(chain(*scans))  # Shares cannot be filtered before they are added up.
     return query.page(heapq.merge(*scans, key=table.key_of))
 
@@ -134,6 +134,6 @@ def combine(
 ) -> list[R]:
     table = query.table
     rows: Iterable[R] = chain(*selections)
-    if table.add_up:
-        rows = table.add_up(list(rows), partitions, topology)
+    if table.merge:
+        rows = table.merge(list(rows), partitions, topology)
     return query.page(sorted(rows, key=table.key_of))

@@ -23,12 +23,12 @@ from resledger.projections.drift.evidence import Trail
 from resledger.projections.fold import serialize
 from resledger.projections.fold.arithmetic import sum_jobs
 from resledger.projections.fold.pool import Pool
-from resledger.projections.fold.rebuild import Derived
+from resledger.projections.fold.rebuild import RebuiltWorker
 from resledger.projections.shard.shard import Shard
 from resledger.projections.shard.state import SavedShard, SavedWorker
 from resledger.schemas import avro
 from resledger.schemas.errors import InvalidEvent
-from resledger.streams.checkpoints.time_index import Outline, Stretch
+from resledger.streams.checkpoints.time_index import IndexBlock, TimeIndex
 from resledger.streams.log.protocol import Log, Record
 
 logger = logging.getLogger(__name__)
@@ -40,18 +40,18 @@ _MOST_CHUNKS: Final = 100_000
 _MANIFESTS: Final = (b"manifest", b"milestone")
 
 
-class Mark(NamedTuple):
+class RecordFingerprint(NamedTuple):
     """Identifies a record, and so the log that holds it."""
 
     offset: int
     checksum: int
 
     @classmethod
-    def of(cls, record: Record) -> "Mark":
+    def of(cls, record: Record) -> "RecordFingerprint":
         return cls(record.offset, zlib.crc32(b"%d %b" % (record.timestamp, record.value or b"")))
 
 
-class Shelf(Protocol):
+class CheckpointStore(Protocol):
     """Where checkpoints are kept."""
 
     async def get(self, partition: int) -> dict[bytes, bytes]: ...
@@ -65,8 +65,8 @@ class Shelf(Protocol):
 class Checkpoint(NamedTuple):
     shard: Shard
     partitions: int
-    last: Mark
-    outline: Outline
+    last: RecordFingerprint
+    time_index: TimeIndex
 
 
 class Manifest(msgspec.Struct):
@@ -82,19 +82,19 @@ class Manifest(msgspec.Struct):
     sha256: bytes
     stored_until: int | None = None
     stretch_size: int = 0
-    stretches: list[Stretch] = []
+    stretches: list[IndexBlock] = []
 
     @property
     def is_milestone(self) -> bool:
         return self.stored_until is not None
 
     @property
-    def last(self) -> Mark:
-        return Mark(self.last_offset, self.last_mark)
+    def last(self) -> RecordFingerprint:
+        return RecordFingerprint(self.last_offset, self.last_mark)
 
     @property
-    def outline(self) -> Outline:
-        return Outline(self.stretch_size, self.stretches)
+    def time_index(self) -> TimeIndex:
+        return TimeIndex(self.stretch_size, self.stretches)
 
 
 def prefix(partition: int, offset: int | None = None) -> bytes:
@@ -116,7 +116,7 @@ def manifest_record(partition: int, manifest: Manifest) -> dict[bytes, bytes]:
 
 
 def _sealed(manifest: Manifest) -> bytes:
-    """With a checksum, because queries trust its times and outline without reading the chunks."""
+    """With a checksum, because queries trust its times and index without reading the chunks."""
     fields = asdict(manifest)
     checksum = zlib.crc32(avro.pack("checkpoint_manifest", fields))
     return avro.pack("checkpoint_manifest", {**fields, "checksum": checksum})
@@ -125,8 +125,8 @@ def _sealed(manifest: Manifest) -> bytes:
 def save(checkpoint: Checkpoint) -> dict[bytes, bytes]:
     """The records to write, in order."""
     manifest, chunks = pack(checkpoint)
-    manifest.stretch_size = checkpoint.outline.size
-    manifest.stretches = checkpoint.outline.stretches
+    manifest.stretch_size = checkpoint.time_index.size
+    manifest.stretches = checkpoint.time_index.blocks
     return chunks | manifest_record(checkpoint.shard.partition, manifest)
 
 
@@ -151,7 +151,7 @@ def load(partition: int, records: Mapping[bytes, bytes]) -> Checkpoint | None:
     """The partition's latest checkpoint that is whole."""
     for manifest in manifests(partition, records):
         if not manifest.is_milestone and (shard := unpack(partition, manifest, records)):
-            return Checkpoint(shard, manifest.partitions, manifest.last, manifest.outline)
+            return Checkpoint(shard, manifest.partitions, manifest.last, manifest.time_index)
     return None
 
 
@@ -186,26 +186,32 @@ def _pass_over(key: bytes, why: str) -> None:
     logger.warning("Passing over checkpoint %s: it %s.", key.decode(errors="replace"), why)
 
 
-async def foreign(log: Log, marks: Mapping[int, Mark], ends: Mapping[int, int]) -> list[int]:
+async def foreign(
+    log: Log, marks: Mapping[int, RecordFingerprint], ends: Mapping[int, int]
+) -> list[int]:
     """The partitions in which the log does not hold the marked record."""
     start = {
         partition: mark.offset for partition, mark in marks.items() if mark.offset < ends[partition]
     }
     stop = {partition: offset + 1 for partition, offset in start.items()}
     async with aclosing(log.read(start, stop)) as batches:
-        found = {one.partition: Mark.of(one.records[0]) async for one in batches if one.records}
+        found = {
+            one.partition: RecordFingerprint.of(one.records[0])
+            async for one in batches
+            if one.records
+        }
     return [partition for partition, mark in marks.items() if found.get(partition) != mark]
 
 
 def _lines(shard: Shard) -> Iterator[SavedShard | SavedWorker]:
     rounds, episodes = list(shard.rounds.values()), list(shard.drift.ended)
     yield SavedShard(shard.counts, rounds, list(shard.findings), episodes, sorted(shard.touched))
-    for name, derived in shard.rebuild.workers.items():
+    for name, rebuilt in shard.rebuild.workers.items():
         watch = shard.drift.watches.get(name) or Watch(Trail(), [])
         yield SavedWorker(
             name,
-            serialize.save(derived.worker),
-            derived.in_use if derived.worker.frozen else {},
+            serialize.save(rebuilt.worker),
+            rebuilt.in_use if rebuilt.worker.frozen else {},
             shard.overloads.get(name, {}),
             watch.trail,
             watch.gauges,
@@ -222,7 +228,7 @@ def _restore(partition: int, lines: Iterator[bytes]) -> Shard:
     for saved in map(msgspec.json.Decoder(SavedWorker).decode, lines):
         rebuilt, live = serialize.restore(saved.facts), serialize.restore(saved.facts)
         in_use = saved.frozen_pool if live.frozen else sum_jobs(live).charged
-        shard.rebuild.workers[saved.name] = Derived(rebuilt, in_use)
+        shard.rebuild.workers[saved.name] = RebuiltWorker(rebuilt, in_use)
         shard.pools[saved.name] = Pool(live, in_use, shard.counts)
         shard.drift.watches[saved.name] = Watch(saved.trail, saved.gauges)
         if saved.overloads:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Final
 
 from resledger.streams.checkpoints import codec
-from resledger.streams.checkpoints.codec import Checkpoint, Manifest, Shelf
+from resledger.streams.checkpoints.codec import Checkpoint, CheckpointStore, Manifest
 from resledger.streams.log.protocol import Log
 
 _PER_LOG: Final = 50  # So a query folds about a fiftieth of the log. Up to 100 are kept.
@@ -46,7 +46,7 @@ class Milestones:
             self._unwritten.append(await asyncio.to_thread(codec.pack, present))
             self._latest = shard.offset
 
-    async def write(self, log: Log, shelf: Shelf) -> None:
+    async def write(self, log: Log, store: CheckpointStore) -> None:
         """Write the new ones, and delete those that have come to lie too close together."""
         partition = self._partition
         while self._unwritten:
@@ -57,7 +57,7 @@ class Milestones:
             ends = await log.emit("milestones", [(partition, *one) for one in records.items()])
             manifest.stored_until = ends.get(partition, 0)
             forgotten = dict.fromkeys(codec.manifest_key(partition, one) for one in crowded)
-            await shelf.put(partition, forgotten | codec.manifest_record(partition, manifest))
+            await store.put(partition, forgotten | codec.manifest_record(partition, manifest))
             for one in crowded:
                 del self._kept[one.offset]
             self._kept[manifest.offset] = manifest

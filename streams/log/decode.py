@@ -19,11 +19,11 @@ from resledger.schemas.events import (
 from resledger.schemas.rows import Rejected
 from resledger.schemas.times import as_datetime
 from resledger.streams.log import schema_registry
-from resledger.streams.log.protocol import Batch, Record
+from resledger.streams.log.protocol import Record, RecordBatch
 from resledger.streams.log.routing import partition_of
 
 
-class Decoded(NamedTuple):
+class EventBatch(NamedTuple):
     """A stretch of one partition: its events with their offsets, and what was not an event."""
 
     partition: int
@@ -33,8 +33,8 @@ class Decoded(NamedTuple):
 
 
 async def decode(
-    batch: Batch, partitions: int, keys: Collection[bytes] | None = None, bulk: bool = False
-) -> Decoded:
+    batch: RecordBatch, partitions: int, keys: Collection[bytes] | None = None, bulk: bool = False
+) -> EventBatch:
     """Decode a batch, asking the Schema Registry for whatever it needs."""
     while True:
         try:
@@ -44,8 +44,8 @@ async def decode(
 
 
 def decode_batch(
-    batch: Batch, partitions: int, keys: Collection[bytes] | None = None, bulk: bool = False
-) -> Decoded:
+    batch: RecordBatch, partitions: int, keys: Collection[bytes] | None = None, bulk: bool = False
+) -> EventBatch:
     """With `keys`, other workers' records are passed over unread. `bulk` changes only the speed."""
     partition, events, rejected = batch.partition, [], []
     records = batch.records if keys is None or partition == TOPOLOGY else _only(batch, keys)
@@ -63,10 +63,10 @@ def decode_batch(
             rejected.append(_rejection(record, partition, error))
         else:
             events.append((record.offset, event))
-    return Decoded(partition, events, rejected, batch.end)
+    return EventBatch(partition, events, rejected, batch.end)
 
 
-def _only(batch: Batch, keys: Collection[bytes]) -> list[Record]:
+def _only(batch: RecordBatch, keys: Collection[bytes]) -> list[Record]:
     rounds = avro.headers_of("round")
     return [
         record
@@ -116,7 +116,7 @@ def _rejection(record: Record, partition: int, error: InvalidEvent) -> Rejected:
     )
 
 
-def fold_batch(part: Shard | Topology, batch: Decoded) -> int:
+def fold_batch(part: Shard | Topology, batch: EventBatch) -> int:
     """Fold a batch, and return how many of its events were applied."""
     if batch.events and batch.events[0][0] < part.offset:
         raise AssertionError(f"offset {batch.events[0][0]} of {batch.partition} is already folded")

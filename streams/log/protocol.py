@@ -31,18 +31,18 @@ class Record(Protocol):
     def value(self) -> bytes | None: ...
 
 
-class Batch(NamedTuple):
+class RecordBatch(NamedTuple):
     partition: int
     records: Sequence[Record]
     end: int  # Past the last record, and past any transaction markers that follow it.
 
-    def pieces(self) -> Iterator["Batch"]:
+    def pieces(self) -> Iterator["RecordBatch"]:
         records, start = self.records, 0
         before = [0, *accumulate([len(record.value or b"") for record in records])]
         while (end := bisect_left(before, before[start] + _PIECE_BYTES)) < len(records):
-            yield Batch(self.partition, records[start:end], records[end].offset)
+            yield RecordBatch(self.partition, records[start:end], records[end].offset)
             start = end
-        yield Batch(self.partition, records[start:], self.end)
+        yield RecordBatch(self.partition, records[start:], self.end)
 
 
 Message = tuple[int, bytes | None, bytes | None]  # Partition, key and value.
@@ -57,7 +57,7 @@ class Log(Protocol):
 
     def read(
         self, start: Mapping[int, int], end: Mapping[int, int] | None = None
-    ) -> AsyncGenerator[Batch, None]:
+    ) -> AsyncGenerator[RecordBatch, None]:
         """The partitions in `start`, each in order, up to `end` or for ever."""
 
     async def append(self, messages: Sequence[Message]) -> Position:

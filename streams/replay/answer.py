@@ -6,28 +6,28 @@ from typing import Any
 from resledger.projections.fold.topology import Topology
 from resledger.projections.ledger import Ledger
 from resledger.projections.tables.query import Query, R, combine, select
-from resledger.streams.replay.parallel import Outcome, spread
+from resledger.streams.replay.parallel import Outcome, run_in_parallel
 from resledger.streams.replay.reader import LogSource, Source
-from resledger.streams.replay.replay import Cut, Moment, find_cut, replay
-from resledger.streams.replay.seek import head_start
+from resledger.streams.replay.replay import Moment, ReplayBound, find_bound, replay
+from resledger.streams.replay.seek import restore_shards
 
 
 async def answer(source: Source, query: Query[R], moment: Moment) -> tuple[list[R], int]:
     """The rows, and how many records were rejected."""
-    work = partial(_select, query, await find_cut(source, moment))
-    shares, rejected = await spread(source, work, query.only_worker)
+    work = partial(_select, query, await find_bound(source, moment))
+    shares, rejected = await run_in_parallel(source, work, query.only_worker)
     selections, topology = [selected for selected, _ in shares], shares[0][1]
     return combine(query, selections, source.partitions, topology), rejected
 
 
 async def _select(
-    query: Query[Any], cut: Cut, source: Source
+    query: Query[Any], bound: ReplayBound, source: Source
 ) -> Outcome[tuple[list[Any], Topology]]:
     ledger = Ledger(source.partitions)
     if isinstance(source, LogSource):
-        shards = await head_start(source, cut.at, cut.stops)
+        shards = await restore_shards(source, bound.at, bound.stops)
         ledger.shards.update(shards)
         source = source.only(source.share, {p: shard.offset for p, shard in shards.items()})
-    await replay(source, cut, None if query.only_worker is None else [query.only_worker], ledger)
+    await replay(source, bound, None if query.only_worker is None else [query.only_worker], ledger)
     selected = select(query, ledger.shards.values(), ledger.topology)
     return (selected, ledger.topology), ledger.rejected

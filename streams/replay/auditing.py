@@ -6,16 +6,18 @@ from typing import Final
 
 from resledger.projections.drift.verdict import Audit, Scope, Tally, conclude
 from resledger.projections.ledger import Ledger
-from resledger.streams.replay.parallel import Outcome, spread
+from resledger.streams.replay.parallel import Outcome, run_in_parallel
 from resledger.streams.replay.reader import Source
-from resledger.streams.replay.replay import Cut, replay
+from resledger.streams.replay.replay import ReplayBound, replay
 
 _CLUES_FOR_A_CLOSER_LOOK: Final = 1_000_000
 
 
-async def audit(source: Source, scope: Scope, cut: Cut) -> Audit:
+async def audit(source: Source, scope: Scope, bound: ReplayBound) -> Audit:
     """Always from offset 0, since a checkpoint keeps only recent episodes."""
-    tallies, rejected = await spread(source, partial(_audit_share, scope, cut), scope.worker)
+    tallies, rejected = await run_in_parallel(
+        source, partial(_audit_share, scope, bound), scope.worker
+    )
     whole = Tally(
         scope,
         [episode for tally in tallies for episode in tally.episodes],
@@ -25,24 +27,28 @@ async def audit(source: Source, scope: Scope, cut: Cut) -> Audit:
     return conclude(whole, rejected)
 
 
-async def _audit_share(scope: Scope, cut: Cut, source: Source) -> Outcome[Tally]:
+async def _audit_share(scope: Scope, bound: ReplayBound, source: Source) -> Outcome[Tally]:
     """Workers whose evidence outgrew what a fold keeps are replayed again, keeping far more."""
     workers = None if scope.worker is None else [scope.worker]
-    tally, ledger = await _tally(source, scope, cut, workers, None)
+    tally, ledger = await _tally(source, scope, bound, workers, None)
     if again := tally.short_of_clues:
-        closer, _ = await _tally(source, scope, cut, again, _CLUES_FOR_A_CLOSER_LOOK)
+        closer, _ = await _tally(source, scope, bound, again, _CLUES_FOR_A_CLOSER_LOOK)
         kept = [one for one in tally.episodes if one.worker not in again]
         tally.episodes = kept + closer.episodes
     return tally, ledger.rejected
 
 
 async def _tally(
-    source: Source, scope: Scope, cut: Cut, workers: Collection[str] | None, clues: int | None
+    source: Source,
+    scope: Scope,
+    bound: ReplayBound,
+    workers: Collection[str] | None,
+    clues: int | None,
 ) -> tuple[Tally, Ledger]:
     tally, ledger = Tally(scope), Ledger(source.partitions)
     for shard in ledger.shards.values():
         tally.follow(shard.drift, clues)
-    await replay(source, cut, workers, ledger)
+    await replay(source, bound, workers, ledger)
     for shard in ledger.shards.values():
         tally.close(shard.drift)
     return tally, ledger

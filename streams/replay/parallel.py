@@ -14,7 +14,7 @@ from resledger.streams.log.address import LogAddress
 from resledger.streams.log.protocol import open_log
 from resledger.streams.log.routing import partition_of
 from resledger.streams.replay.reader import LogSource, Source
-from resledger.streams.util.tasks import relax_collector
+from resledger.streams.util.tasks import tune_gc
 
 T = TypeVar("T")
 Outcome = tuple[T, dict[int, int]]  # With the count of rejected records in each partition.
@@ -22,7 +22,7 @@ Outcome = tuple[T, dict[int, int]]  # With the count of rejected records in each
 _RECORDS_PER_PROCESS: Final = 50_000  # Fewer are folded before another process has started.
 
 
-async def spread(
+async def run_in_parallel(
     source: Source, work: Callable[[Source], Awaitable[Outcome[T]]], worker: str | None = None
 ) -> tuple[list[T], int]:
     """What `work` gives for each share of the source, and how many records were rejected.
@@ -57,7 +57,7 @@ async def _on_all_cores(source: LogSource, work: Callable[[Source], Awaitable[T]
 
 def _prepare() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends it.
-    relax_collector()
+    tune_gc()
 
 
 def _work_apart(

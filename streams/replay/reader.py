@@ -25,7 +25,7 @@ from resledger.schemas.events import Event, TopologyEvent
 from resledger.schemas.position import Position
 from resledger.streams.log import files
 from resledger.streams.log.address import EventsFile, SourceAddress
-from resledger.streams.log.decode import Decoded, decode
+from resledger.streams.log.decode import EventBatch, decode
 from resledger.streams.log.protocol import Log, open_log
 from resledger.streams.log.routing import partition_of
 
@@ -41,7 +41,7 @@ class Source(Protocol):
     def without(self, gaps: Mapping[int, Sequence[range]]) -> Self:
         """The same, but free to leave these offsets unread. Each partition's are in order."""
 
-    def read(self, workers: Collection[str] | None = None) -> AsyncGenerator[Decoded, None]:
+    def read(self, workers: Collection[str] | None = None) -> AsyncGenerator[EventBatch, None]:
         """One pass. With `workers`, the events of all other workers are left out."""
 
 
@@ -64,7 +64,9 @@ class LogSource:
         part._gaps = gaps
         return part
 
-    async def read(self, workers: Collection[str] | None = None) -> AsyncGenerator[Decoded, None]:
+    async def read(
+        self, workers: Collection[str] | None = None
+    ) -> AsyncGenerator[EventBatch, None]:
         keys = None if workers is None else {worker.encode() for worker in workers}
         wanted = {TOPOLOGY, *(partition_of(worker, self.partitions) for worker in workers or ())}
         spans = {p: self._spans(p) for p in self.share if p in wanted or not workers}
@@ -123,19 +125,21 @@ class FileSource:
         except BadInput as error:
             raise BadInput(f"{self._address}: {error}") from None
 
-    async def read(self, workers: Collection[str] | None = None) -> AsyncGenerator[Decoded, None]:
+    async def read(
+        self, workers: Collection[str] | None = None
+    ) -> AsyncGenerator[EventBatch, None]:
         ends = {0: 0, TOPOLOGY: 0}
         numbered = self.numbered()
         while chunk := list(islice(numbered, _LINES_AT_A_TIME)):
-            lanes: dict[int, list[tuple[int, Event]]] = {0: [], TOPOLOGY: []}
+            by_partition: dict[int, list[tuple[int, Event]]] = {0: [], TOPOLOGY: []}
             for _, event in chunk:
                 worker = getattr(event, "worker", None)
-                lane = TOPOLOGY if worker is None and isinstance(event, TopologyEvent) else 0
+                partition = TOPOLOGY if worker is None and isinstance(event, TopologyEvent) else 0
                 if workers is None or worker is None or worker in workers:
-                    lanes[lane].append((ends[lane], event))
-                ends[lane] += 1
-            for lane, events in lanes.items():
-                yield Decoded(lane, events, [], ends[lane])
+                    by_partition[partition].append((ends[partition], event))
+                ends[partition] += 1
+            for partition, events in by_partition.items():
+                yield EventBatch(partition, events, [], ends[partition])
             await asyncio.sleep(0)  # Ctrl-C is a cancellation, which needs an await to land.
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple, cast
 from resledger.projections.ledger import Ledger
 from resledger.schemas.errors import BadInput
 from resledger.schemas.events import MAX_LONG, Round
-from resledger.streams.log.decode import Decoded, fold_batch
+from resledger.streams.log.decode import EventBatch, fold_batch
 from resledger.streams.replay.reader import LogSource, Source
 from resledger.streams.replay.seek import newest_manifests
 
@@ -19,7 +19,7 @@ class Moment(NamedTuple):
     round: int | None = None
 
 
-class Cut(NamedTuple):
+class ReplayBound(NamedTuple):
     """A moment, found in a log: its time and, for a round, where that ends in each partition."""
 
     at: int | None = None
@@ -27,15 +27,15 @@ class Cut(NamedTuple):
     gaps: Mapping[int, list[range]] = {}  # Offsets that are known to hold nothing of it.
 
 
-async def find_cut(source: Source, moment: Moment) -> Cut:
+async def find_bound(source: Source, moment: Moment) -> ReplayBound:
     if moment == Moment():
-        return Cut()
+        return ReplayBound()
     known = await newest_manifests(source) if isinstance(source, LogSource) else {}
     if moment.at is not None:
-        gaps = {p: one.outline.dated_after(moment.at, one.offset) for p, one in known.items()}
-        return Cut(moment.at, {}, gaps)
+        gaps = {p: one.time_index.dated_after(moment.at, one.offset) for p, one in known.items()}
+        return ReplayBound(moment.at, {}, gaps)
     number = cast(int, moment.round)
-    gaps = {p: one.outline.without_round(number, one.offset) for p, one in known.items()}
+    gaps = {p: one.time_index.without_round(number, one.offset) for p, one in known.items()}
     stops: dict[int, dict[int, int]] = {}
     async with aclosing(source.without(gaps).read(workers=())) as batches:
         async for batch in batches:
@@ -46,37 +46,37 @@ async def find_cut(source: Source, moment: Moment) -> Cut:
     if not whole:
         raise BadInput(f"the log has no round {number}: `resledger rounds` lists the latest ones")
     ends = stops[max(whole)]
-    return Cut(max(whole), ends, {p: [range(end, MAX_LONG)] for p, end in ends.items()})
+    return ReplayBound(max(whole), ends, {p: [range(end, MAX_LONG)] for p, end in ends.items()})
 
 
 async def replay(
     source: Source,
-    cut: Cut | None = None,
+    bound: ReplayBound | None = None,
     workers: Collection[str] | None = None,
     into: Ledger | None = None,
 ) -> Ledger:
-    ledger, cut = into or Ledger(source.partitions), cut or Cut()
-    async with aclosing(read_until(source, cut, workers)) as batches:
+    ledger, bound = into or Ledger(source.partitions), bound or ReplayBound()
+    async with aclosing(read_until(source, bound, workers)) as batches:
         async for batch in batches:
             fold_batch(ledger.part(batch.partition), batch)
-    if cut.at is not None:
-        ledger.topology.clock = cut.at
+    if bound.at is not None:
+        ledger.topology.clock = bound.at
     return ledger
 
 
 async def read_until(
-    source: Source, cut: Cut, workers: Collection[str] | None
-) -> AsyncGenerator[Decoded, None]:
-    async with aclosing(source.without(cut.gaps).read(workers)) as batches:
+    source: Source, bound: ReplayBound, workers: Collection[str] | None
+) -> AsyncGenerator[EventBatch, None]:
+    async with aclosing(source.without(bound.gaps).read(workers)) as batches:
         async for batch in batches:
-            if (stop := cut.stops.get(batch.partition)) is not None:
-                yield Decoded(
+            if (stop := bound.stops.get(batch.partition)) is not None:
+                yield EventBatch(
                     batch.partition,
                     [entry for entry in batch.events if entry[0] < stop],
                     [rejected for rejected in batch.rejected if rejected.offset < stop],
                     min(batch.end, stop),
                 )
-            elif (at := cut.at) is not None:
+            elif (at := bound.at) is not None:
                 yield batch._replace(events=[entry for entry in batch.events if entry[1].at <= at])
             else:
                 yield batch

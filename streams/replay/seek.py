@@ -10,17 +10,17 @@ from resledger.streams.replay.reader import LogSource
 
 
 async def newest_manifests(source: LogSource) -> dict[int, Manifest]:
-    """Each has the outline of its partition."""
+    """Each has the index of its partition."""
     _, usable = await _survey(source)
     found = {
-        partition: outlined[0]
+        partition: indexed[0]
         for partition, manifests in usable.items()
-        if (outlined := [one for one in manifests if not one.is_milestone])
+        if (indexed := [one for one in manifests if not one.is_milestone])
     }
     return await _of_this_log(source, found)
 
 
-async def head_start(
+async def restore_shards(
     source: LogSource, at: int | None, stops: Mapping[int, int]
 ) -> dict[int, Shard]:
     """Each shard at its latest checkpoint or milestone that is past neither its stop nor `at`."""

@@ -1,4 +1,4 @@
-"""One worker's story, event by event, and a small log that reproduces part of it."""
+"""One worker's timeline, event by event, and a small log that reproduces part of it."""
 
 from collections import deque
 from collections.abc import AsyncGenerator, Iterator
@@ -30,11 +30,11 @@ from resledger.schemas.rows import Episode
 from resledger.schemas.times import END_OF_TIME, Micros, as_datetime
 from resledger.streams.log.routing import partition_of
 from resledger.streams.replay.reader import Source
-from resledger.streams.replay.replay import Cut, read_until
+from resledger.streams.replay.replay import ReplayBound, read_until
 
 
 class Focus(NamedTuple):
-    """What to tell: an episode, else a job's life, else the events around a time or the end."""
+    """What to show: an episode, else a job's life, else the events around a time or the end."""
 
     worker: str
     episode: Episode | None = None
@@ -43,7 +43,7 @@ class Focus(NamedTuple):
     context: int = 10  # Events to show on each side.
 
 
-class Step(Struct):
+class TimelineEntry(Struct):
     """An event, and the worker as it left it."""
 
     offset: int
@@ -59,35 +59,35 @@ class Step(Struct):
     culprit: bool
 
 
-class Story(NamedTuple):
-    steps: list[Step]
-    calm_at: int | None  # The offset of the last agreeing report before them, on no freeze.
+class Timeline(NamedTuple):
+    entries: list[TimelineEntry]
+    agreed_at: int | None  # The offset of the last agreeing report before them, on no freeze.
 
 
 async def _walk(
-    source: Source, cut: Cut, worker: str, shard: Shard
+    source: Source, bound: ReplayBound, worker: str, shard: Shard
 ) -> AsyncGenerator[tuple[int, WorkerEvent | Round, str | None], None]:
-    async with aclosing(read_until(source, cut, [worker])) as batches:
+    async with aclosing(read_until(source, bound, [worker])) as batches:
         async for batch in batches:
             for offset, event in batch.events if batch.partition == shard.partition else ():
                 if isinstance(event, WorkerEvent | Round):
                     yield offset, event, shard.apply(offset, event)
 
 
-async def tell(source: Source, cut: Cut, focus: Focus) -> Story:
+async def read_timeline(source: Source, bound: ReplayBound, focus: Focus) -> Timeline:
     shard = Shard(partition_of(focus.worker, source.partitions))
     episode = focus.episode
     culprit = episode.event.offset if episode and episode.event else None
     basis: Basis = episode.basis if episode else "charged"
-    lead: deque[Step] = deque(maxlen=focus.context)
-    steps: list[Step] = []
-    begun, following, calm_at, running = False, None, None, False
-    async with aclosing(_walk(source, cut, focus.worker, shard)) as events:
+    lead: deque[TimelineEntry] = deque(maxlen=focus.context)
+    entries: list[TimelineEntry] = []
+    begun, following, agreed_at, running = False, None, None, False
+    async with aclosing(_walk(source, bound, focus.worker, shard)) as events:
         async for offset, event, refusal in events:
             if not (pool := shard.pools.get(focus.worker)):
                 continue
             report = event if isinstance(event, PoolReported) and not refusal else None
-            step = Step(
+            entry = TimelineEntry(
                 offset=offset,
                 at=as_datetime(event.at),
                 type=TYPE_NAMES[type(event)],
@@ -102,34 +102,34 @@ async def tell(source: Source, cut: Cut, focus: Focus) -> Story:
             )
             named = focus.job is not None and _names(event, focus.job)
             was_running, running = running, focus.job in pool.worker.jobs
-            begun = begun or _begins(focus, step, named)
-            if not begun and report and not pool.worker.frozen and _agrees(step):
-                calm_at = offset
+            begun = begun or _begins(focus, entry, named)
+            if not begun and report and not pool.worker.frozen and _agrees(entry):
+                agreed_at = offset
             general = isinstance(event, WorkerStatus | PoolReported) and (running or episode)
             if focus.job is None or named or general or running != was_running:
-                (steps if begun else lead).append(step)
+                (entries if begun else lead).append(entry)
                 following = None if following is None else following - 1
-            if begun and following is None and _ends(focus, step):
+            if begun and following is None and _ends(focus, entry):
                 following = focus.context
             if following == 0:
                 break
-    return Story([*lead, *steps], calm_at)
+    return Timeline([*lead, *entries], agreed_at)
 
 
-def _begins(focus: Focus, step: Step, names_the_job: bool) -> bool:
+def _begins(focus: Focus, entry: TimelineEntry, names_the_job: bool) -> bool:
     if episode := focus.episode:
         suspected = any(
-            one.event and one.event.offset == step.offset for one in episode.explanations
+            one.event and one.event.offset == entry.offset for one in episode.explanations
         )
-        return suspected or (step.basis == episode.basis and step.at == episode.first_seen)
+        return suspected or (entry.basis == episode.basis and entry.at == episode.first_seen)
     if focus.around is not None:
-        return step.event.at >= focus.around
+        return entry.event.at >= focus.around
     return names_the_job
 
 
-def _ends(focus: Focus, step: Step) -> bool:
+def _ends(focus: Focus, entry: TimelineEntry) -> bool:
     if episode := focus.episode:
-        return step.basis == episode.basis and step.at == episode.resolved_at
+        return entry.basis == episode.basis and entry.at == episode.resolved_at
     return focus.around is not None
 
 
@@ -141,22 +141,24 @@ def _names(event: Event, job: str) -> bool:
     return getattr(event, "job", None) == job
 
 
-def _agrees(step: Step) -> bool:
-    return all(told == step.ledger.get(name, 0) for name, told in (step.reported or {}).items())
+def _agrees(entry: TimelineEntry) -> bool:
+    return all(told == entry.ledger.get(name, 0) for name, told in (entry.reported or {}).items())
 
 
-async def reproduce(source: Source, cut: Cut, focus: Focus, story: Story) -> list[Event]:
-    """The worker's events up to the story's end, with those before a calm moment summed up.
+async def reproduce(
+    source: Source, bound: ReplayBound, focus: Focus, timeline: Timeline
+) -> list[Event]:
+    """The worker's events up to the timeline's end, with those before an agreeing report summed up.
 
     If the summary would change what an audit says of the episode, all are given as they were.
     """
-    end = story.steps[-1].offset if story.steps else END_OF_TIME
-    short = await _events(source, cut, focus.worker, story.calm_at, end)
+    end = timeline.entries[-1].offset if timeline.entries else END_OF_TIME
+    short = await _events(source, bound, focus.worker, timeline.agreed_at, end)
     if focus.episode is None or _verdict(focus.episode) in map(
         _verdict, Ledger().fold(short).rows(DRIFT)
     ):
         return short
-    return await _events(source, cut, focus.worker, None, end)
+    return await _events(source, bound, focus.worker, None, end)
 
 
 def _verdict(episode: Episode) -> tuple[object, ...]:
@@ -166,11 +168,11 @@ def _verdict(episode: Episode) -> tuple[object, ...]:
 
 
 async def _events(
-    source: Source, cut: Cut, worker: str, start: int | None, end: int
+    source: Source, bound: ReplayBound, worker: str, start: int | None, end: int
 ) -> list[Event]:
     shard = Shard(partition_of(worker, source.partitions))
     kept: list[Event] = []
-    async with aclosing(_walk(source, cut, worker, shard)) as events:
+    async with aclosing(_walk(source, bound, worker, shard)) as events:
         async for offset, event, _ in events:
             if offset > end:
                 break

@@ -46,7 +46,7 @@ class Workload:
 
 
 @dataclass
-class _Worker:
+class _SimulatedWorker:
     name: str
     jobs: dict[str, tuple[ListedJob, int]] = field(default_factory=dict)  # With their last step.
     away_until: int | None = None
@@ -63,7 +63,7 @@ class _Cluster:
         self._start = self._clock = start
         self._ids = count(1000)
         width = len(str(workload.workers))
-        self._workers = [_Worker(f"n{n:0{width}}") for n in range(1, workload.workers + 1)]
+        self._workers = [_SimulatedWorker(f"n{n:0{width}}") for n in range(1, workload.workers + 1)]
 
     def run(self) -> Iterator[Event]:
         shape, random = self._shape, self._random
@@ -99,13 +99,18 @@ class _Cluster:
         return {"cpu": random.choice((1, 2, 4, 8)), "mem": random.randint(256, 16384) * _MIB}
 
     def _begin(
-        self, worker: _Worker, job: str, reserved: dict[str, int], account: str, last_step: int
+        self,
+        worker: _SimulatedWorker,
+        job: str,
+        reserved: dict[str, int],
+        account: str,
+        last_step: int,
     ) -> JobStarted:
         at, user = self._now(), f"{account}{self._random.randint(1, 4)}"
         worker.jobs[job] = ListedJob(job, reserved, at, account, user, "batch"), last_step
         return JobStarted(at, worker.name, job, reserved, account, user, "batch")
 
-    def _start_jobs(self, worker: _Worker, step: int) -> Iterator[Event]:
+    def _start_jobs(self, worker: _SimulatedWorker, step: int) -> Iterator[Event]:
         random = self._random
         while worker.away_until is None and len(worker.jobs) < self._shape.jobs_per_worker:
             last_step = step + random.randint(1, 2 * self._shape.job_steps)
@@ -117,14 +122,14 @@ class _Cluster:
             worker.jobs[job] = ListedJob(job, size, was.started_at), last_step
             yield JobResized(self._now(), worker.name, job, size)
 
-    def _finish_jobs(self, worker: _Worker, step: int) -> Iterator[Event]:
+    def _finish_jobs(self, worker: _SimulatedWorker, step: int) -> Iterator[Event]:
         for job in [job for job, (_, last_step) in worker.jobs.items() if last_step <= step]:
             del worker.jobs[job]
             # Out of contact, some ends go unreported until a resync shows them.
             if worker.away_until is None or self._random.random() < 0.7:
                 yield JobFinished(self._now(), worker.name, job)
 
-    def _keep_contact(self, worker: _Worker, step: int, burst: bool) -> Iterator[Event]:
+    def _keep_contact(self, worker: _SimulatedWorker, step: int, burst: bool) -> Iterator[Event]:
         shape, random = self._shape, self._random
         if worker.away_until is None:
             if random.random() < (shape.burst_rejoin_chance if burst else shape.rejoin_chance):
@@ -138,10 +143,10 @@ class _Cluster:
         elif random.random() < 0.3:
             yield self._resync(worker)
 
-    def _resync(self, worker: _Worker) -> Resync:
+    def _resync(self, worker: _SimulatedWorker) -> Resync:
         return Resync(self._now(), worker.name, True, tuple(job for job, _ in worker.jobs.values()))
 
-    def _tick(self, worker: _Worker) -> Rusage:
+    def _tick(self, worker: _SimulatedWorker) -> Rusage:
         chance = self._random.random
         samples = {
             # Up to a third over the reservation, and now and then systemd's "no measurement".

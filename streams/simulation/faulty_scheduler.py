@@ -33,7 +33,7 @@ Misbehave = Callable[[Cause, str], bool]
 _GUARDS: tuple[Cause, ...] = ("tick-while-frozen", "charge-while-frozen", "reset-while-frozen")
 
 
-class Mistake(NamedTuple):
+class InjectedFault(NamedTuple):
     cause: Cause
     worker: str
     job: str | None
@@ -41,7 +41,7 @@ class Mistake(NamedTuple):
 
 
 @dataclass
-class _Account:
+class _JobEntry:
     reserved: dict[str, int]
     usage: dict[str, int] = field(default_factory=dict)
 
@@ -50,9 +50,9 @@ class _Account:
 
 
 @dataclass
-class _Worker:
+class _Counters:
     name: str
-    accounts: dict[str, _Account] = field(default_factory=dict)
+    accounts: dict[str, _JobEntry] = field(default_factory=dict)
     res_in_use: Counter[str] = field(default_factory=lambda: Counter(cpu=0, mem=0))
     frozen: bool = False
     unguarded: set[Cause] = field(default_factory=set)
@@ -63,10 +63,10 @@ class DeltaScheduler:
     """With `lag`, a report shows some figure since the last report instead of the present one."""
 
     def __init__(self, misbehave: Misbehave | None = None, lag: Random | None = None) -> None:
-        self.mistakes: list[Mistake] = []
+        self.injected: list[InjectedFault] = []
         self._misbehave = misbehave or (lambda cause, worker: False)
         self._lag = lag
-        self._workers: dict[str, _Worker] = {}
+        self._workers: dict[str, _Counters] = {}
 
     def report_on(self, events: Iterable[Event], every: int) -> Iterator[Event]:
         """Pass the events through, with a report on every worker each `every` microseconds."""
@@ -96,18 +96,18 @@ class DeltaScheduler:
                 self._round(worker, event)
         elif isinstance(event, WorkerEvent):
             if event.worker not in self._workers:
-                self._workers[event.worker] = _Worker(event.worker)
+                self._workers[event.worker] = _Counters(event.worker)
             worker = self._workers[event.worker]
             if self._lag:
                 worker.earlier.append(dict(worker.res_in_use))
             self._handle(worker, event)
 
-    def _handle(self, worker: _Worker, event: WorkerEvent) -> None:
+    def _handle(self, worker: _Counters, event: WorkerEvent) -> None:
         match event:
             case WorkerStatus():
                 self._status(worker, event)
             case JobStarted():
-                account = worker.accounts[event.job] = _Account(event.reserved)
+                account = worker.accounts[event.job] = _JobEntry(event.reserved)
                 self._book(worker, event, account, 1, "missed-charge", "double-charge")
             case JobFinished() if event.job in worker.accounts:
                 account = worker.accounts.pop(event.job)
@@ -121,7 +121,7 @@ class DeltaScheduler:
             case Resync():
                 self._resync(worker, event)
 
-    def _status(self, worker: _Worker, event: WorkerStatus) -> None:
+    def _status(self, worker: _Counters, event: WorkerStatus) -> None:
         was_frozen, worker.frozen = worker.frozen, event.status in ("RECONCILING", "UNAVAIL")
         if worker.frozen and not was_frozen:
             worker.unguarded = {guard for guard in _GUARDS if self._misbehave(guard, worker.name)}
@@ -132,18 +132,18 @@ class DeltaScheduler:
             ):
                 _set(worker, _sum(worker))
 
-    def _round(self, worker: _Worker, event: Round) -> None:
+    def _round(self, worker: _Counters, event: Round) -> None:
         if not worker.frozen:
             _set(worker, _sum(worker))
         elif "reset-while-frozen" in worker.unguarded and any(worker.res_in_use.values()):
-            self.mistakes.append(Mistake("reset-while-frozen", worker.name, None, event))
+            self.injected.append(InjectedFault("reset-while-frozen", worker.name, None, event))
             _set(worker, Counter())
 
     def _book(
         self,
-        worker: _Worker,
+        worker: _Counters,
         event: JobStarted | JobFinished,
-        account: _Account,
+        account: _JobEntry,
         sign: int,
         missed: Cause,
         doubled: Cause,
@@ -151,14 +151,16 @@ class DeltaScheduler:
         if worker.frozen:
             if "charge-while-frozen" not in worker.unguarded:
                 return
-            self.mistakes.append(Mistake("charge-while-frozen", worker.name, event.job, event))
+            self.injected.append(
+                InjectedFault("charge-while-frozen", worker.name, event.job, event)
+            )
         elif self._errs(missed, worker, event, event.job):
             return
         elif self._errs(doubled, worker, event, event.job):
             sign *= 2
         worker.res_in_use.update({name: sign * amount for name, amount in account.charge().items()})
 
-    def _tick(self, worker: _Worker, event: Rusage) -> None:
+    def _tick(self, worker: _Counters, event: Rusage) -> None:
         if worker.frozen and "tick-while-frozen" not in worker.unguarded:
             return
         for resource, samples in event.usage.items():
@@ -174,9 +176,11 @@ class DeltaScheduler:
                 growth = account.charge()[resource] - before
                 worker.res_in_use[resource] += growth
                 if growth and worker.frozen:
-                    self.mistakes.append(Mistake("tick-while-frozen", worker.name, job, event))
+                    self.injected.append(
+                        InjectedFault("tick-while-frozen", worker.name, job, event)
+                    )
 
-    def _resync(self, worker: _Worker, event: Resync) -> None:
+    def _resync(self, worker: _Counters, event: Resync) -> None:
         before, old = _sum(worker), worker.accounts
         over = [job for job, one in old.items() if one.charge() != +Counter(one.reserved)]
         over = [listed.job for listed in event.jobs if listed.job in over]
@@ -186,31 +190,33 @@ class DeltaScheduler:
             forget = forget or self._misbehave("usage-reset-by-resync", worker.name)
             if forget:
                 only = None if over[1:] else over[0]
-                self.mistakes.append(Mistake("usage-reset-by-resync", worker.name, only, event))
+                self.injected.append(
+                    InjectedFault("usage-reset-by-resync", worker.name, only, event)
+                )
         worker.accounts = {} if event.complete else dict(old)
         for listed in event.jobs:
             usage = {} if forget or listed.job not in old else old[listed.job].usage
-            worker.accounts[listed.job] = _Account(listed.reserved, usage)
+            worker.accounts[listed.job] = _JobEntry(listed.reserved, usage)
         _move_unless_frozen(worker, before)
 
-    def _errs(self, cause: Cause, worker: _Worker, event: Event, job: str | None = None) -> bool:
+    def _errs(self, cause: Cause, worker: _Counters, event: Event, job: str | None = None) -> bool:
         if erring := self._misbehave(cause, worker.name):
-            self.mistakes.append(Mistake(cause, worker.name, job, event))
+            self.injected.append(InjectedFault(cause, worker.name, job, event))
         return erring
 
 
-def _sum(worker: _Worker) -> Counter[str]:
+def _sum(worker: _Counters) -> Counter[str]:
     charges: Counter[str] = Counter()
     for account in worker.accounts.values():
         charges.update(account.charge())
     return charges
 
 
-def _set(worker: _Worker, figures: Counter[str]) -> None:
+def _set(worker: _Counters, figures: Counter[str]) -> None:
     worker.res_in_use = Counter({**dict.fromkeys(worker.res_in_use, 0), **figures})
 
 
-def _move_unless_frozen(worker: _Worker, charges_before: Counter[str]) -> None:
+def _move_unless_frozen(worker: _Counters, charges_before: Counter[str]) -> None:
     if not worker.frozen:
         worker.res_in_use.update(_sum(worker))
         worker.res_in_use.subtract(charges_before)

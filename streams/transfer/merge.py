@@ -9,12 +9,12 @@ from resledger.projections.ledger import TOPOLOGY
 from resledger.schemas.bulk_decode import RECORDS_WORTH_LOADING
 from resledger.schemas.events import Event, Round
 from resledger.streams.log.decode import decode
-from resledger.streams.log.protocol import Batch
+from resledger.streams.log.protocol import RecordBatch
 from resledger.streams.replay.reader import LogSource
 
 
-class _Lane:
-    def __init__(self, batches: AsyncGenerator[Batch, None], source: LogSource) -> None:
+class _Cursor:
+    def __init__(self, batches: AsyncGenerator[RecordBatch, None], source: LogSource) -> None:
         self.events: deque[Event] = deque()
         self.rejected = 0
         self._batches = batches
@@ -37,30 +37,30 @@ class Export:
 
     def __init__(self, source: LogSource) -> None:
         self._source = source
-        self._lanes: dict[int, _Lane] = {}
+        self._cursors: dict[int, _Cursor] = {}
 
     @property
     def rejected(self) -> int:
         """How many records were left out because they are not valid events."""
-        return sum(lane.rejected for lane in self._lanes.values())
+        return sum(cursor.rejected for cursor in self._cursors.values())
 
     async def events(self) -> AsyncGenerator[Event, None]:
-        log, ends, lanes = self._source.log, self._source.ends, self._lanes
-        ready: list[tuple[int, int]] = []  # A heap of each lane's next time, and the lane.
-        held: dict[int, Round] = {}  # The lanes whose next event is a round.
+        log, ends, cursors = self._source.log, self._source.ends, self._cursors
+        ready: list[tuple[int, int]] = []  # A heap of each cursor's next time, and the cursor.
+        held: dict[int, Round] = {}  # The cursors whose next event is a round.
 
         async def line_up(partition: int) -> None:
-            lane = lanes[partition]
-            await lane.refill()
-            if lane.events and isinstance(lane.events[0], Round):
-                held[partition] = lane.events[0]
-            elif lane.events:
-                heapq.heappush(ready, (lane.events[0].at, partition))
+            cursor = cursors[partition]
+            await cursor.refill()
+            if cursor.events and isinstance(cursor.events[0], Round):
+                held[partition] = cursor.events[0]
+            elif cursor.events:
+                heapq.heappush(ready, (cursor.events[0].at, partition))
 
         async with AsyncExitStack() as exits:
             for partition in ends:
                 batches = await exits.enter_async_context(aclosing(log.read({partition: 0}, ends)))
-                lanes[partition] = _Lane(batches, self._source)
+                cursors[partition] = _Cursor(batches, self._source)
                 await line_up(partition)
             while ready or held:
                 if held and all(partition == TOPOLOGY for _, partition in ready):
@@ -69,9 +69,9 @@ class Export:
                         yield marker
                         for partition in [p for p in held if held[p] == marker]:
                             del held[partition]
-                            lanes[partition].events.popleft()
+                            cursors[partition].events.popleft()
                             await line_up(partition)
                         continue
                 _, partition = heapq.heappop(ready)
-                yield lanes[partition].events.popleft()
+                yield cursors[partition].events.popleft()
                 await line_up(partition)

@@ -5,7 +5,7 @@ import gc
 from collections.abc import Awaitable
 
 
-async def first_to_end(*duties: Awaitable[object]) -> None:
+async def race(*duties: Awaitable[object]) -> None:
     """Run these until one returns or fails, and then cancel the others."""
     tasks = [asyncio.ensure_future(duty) for duty in duties]
     try:
@@ -18,6 +18,6 @@ async def first_to_end(*duties: Awaitable[object]) -> None:
         task.result()
 
 
-def relax_collector() -> None:
+def tune_gc() -> None:
     """The state is millions of objects with no cycles, which the collector would walk in vain."""
     gc.set_threshold(100_000, 50, 100)

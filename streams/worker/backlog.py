@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Container
 from typing import Final
 
-from resledger.streams.log.protocol import Batch
+from resledger.streams.log.protocol import RecordBatch
 
 _MOST_RECORDS: Final = 10_000
 _MOST_BATCHES: Final = 100  # Which is what bounds memory when records are large.
@@ -15,11 +15,11 @@ class Backlog:
 
     def __init__(self) -> None:
         self.filled = asyncio.Event()  # Set while it holds a batch.
-        self._batches: list[Batch] = []
+        self._batches: list[RecordBatch] = []
         self._records = 0
         self._taken = asyncio.Event()
 
-    async def put(self, batch: Batch) -> None:
+    async def put(self, batch: RecordBatch) -> None:
         self._batches.append(batch)
         self._records += len(batch.records)
         self.filled.set()
@@ -27,7 +27,7 @@ class Backlog:
             self._taken.clear()
             await self._taken.wait()
 
-    def take(self, urgent: Container[int]) -> Batch | None:
+    def take(self, urgent: Container[int]) -> RecordBatch | None:
         """The oldest batch of an urgent partition, or else the oldest of all."""
         if not self._batches:
             self.filled.clear()

@@ -9,10 +9,10 @@ import time
 from typing import Final
 
 from resledger.streams.checkpoints import codec
-from resledger.streams.checkpoints.codec import Shelf
+from resledger.streams.checkpoints.codec import CheckpointStore
 from resledger.streams.log.protocol import Message, Output
 from resledger.streams.outputs import episode_message, pool_message
-from resledger.streams.worker.owned_shards import Holding, Node
+from resledger.streams.worker.owned_shards import OwnedShard, OwnedShards
 
 _PUBLISH_SECONDS: Final = 1
 _ROWS_AT_A_TIME: Final = 25
@@ -22,43 +22,43 @@ _REST: Final = 10
 
 
 class Committer:
-    def __init__(self, node: Node, shelf: Shelf) -> None:
-        self._node = node
-        self._shelf = shelf
+    def __init__(self, owned: OwnedShards, store: CheckpointStore) -> None:
+        self._owned = owned
+        self._store = store
 
     async def run(self, checkpoint_seconds: float) -> None:
         """One loop, so that a checkpoint is never taken while rows are on their way out."""
-        holdings = list(self._node.held.values())
+        shards = list(self._owned.held.values())
         # One shard at a time, because all at once would hold up the queries of that moment.
-        pause = min(_PUBLISH_SECONDS, checkpoint_seconds) / max(1, len(holdings))
+        pause = min(_PUBLISH_SECONDS, checkpoint_seconds) / max(1, len(shards))
         save_at = time.monotonic() + checkpoint_seconds
-        while holdings:
-            for held in holdings:
+        while shards:
+            for held in shards:
                 await asyncio.sleep(max(pause, _REST * await self._publish(held)))
                 await self._write_milestones(held)
             if time.monotonic() >= save_at:
-                took = sum([await self._save(held) for held in holdings])
+                took = sum([await self._save(held) for held in shards])
                 save_at = time.monotonic() + max(checkpoint_seconds, _REST * took)
         await asyncio.Event().wait()
 
     async def commit(self) -> None:
-        for held in list(self._node.held.values()):
+        for held in list(self._owned.held.values()):
             await self._publish(held)
             await self._save(held)
-        for held in list(self._node.held.values()):  # Last, as they can be done without.
+        for held in list(self._owned.held.values()):  # Last, as they can be done without.
             await self._write_milestones(held)
 
-    async def _publish(self, held: Holding) -> float:
-        node, shard = self._node, held.shard
+    async def _publish(self, held: OwnedShard) -> float:
+        owned, shard = self._owned, held.shard
         ended = shard.drift.unpublished or []
         # While a shard is being restored its rows are older than those already published.
         # An episode that has ended is final, so that may go at any time.
-        restored = not node.obstacle({shard.partition: 0})
-        if not node.owns(shard.partition) or not (ended or (restored and shard.touched)):
+        restored = not owned.obstacle({shard.partition: 0})
+        if not owned.owns(shard.partition) or not (ended or (restored and shard.touched)):
             return 0
         # Claiming shuts out earlier owners. If this worker is one, it finds that out just after.
-        await node.log.claim(shard.partition)
-        if not node.owns(shard.partition):
+        await owned.log.claim(shard.partition)
+        if not owned.owns(shard.partition):
             return 0
         names, count, took = list(shard.touched) if restored else [], len(ended), 0.0
         pools: list[Message] = []
@@ -74,27 +74,29 @@ class Committer:
                 took += time.process_time() - began
                 await asyncio.sleep(0)
             outputs: dict[Output, list[Message]] = {"pools": pools, "drift": drift}
-            if node.owns(shard.partition) and await node.log.emit_claimed(shard.partition, outputs):
+            if owned.owns(shard.partition) and await owned.log.emit_claimed(
+                shard.partition, outputs
+            ):
                 names = []
                 del ended[:count]
         finally:
             shard.touched.update(names)
         return took
 
-    async def _write_milestones(self, held: Holding) -> None:
-        if self._node.owns(held.shard.partition):
-            await held.milestones.write(self._node.log, self._shelf)
+    async def _write_milestones(self, held: OwnedShard) -> None:
+        if self._owned.owns(held.shard.partition):
+            await held.milestones.write(self._owned.log, self._store)
 
-    async def _save(self, held: Holding) -> float:
-        node, shard = self._node, held.shard
-        async with node.busy:
-            offset, checkpoint = shard.offset, node.checkpoint(held)
+    async def _save(self, held: OwnedShard) -> float:
+        owned, shard = self._owned, held.shard
+        async with owned.busy:
+            offset, checkpoint = shard.offset, owned.checkpoint(held)
             if checkpoint is None or offset == held.saved_offset:
                 held.saved_at = time.monotonic()
                 return 0
             if shard.drift.unpublished:
                 await self._publish(held)
-            if shard.drift.unpublished or not node.owns(shard.partition):
+            if shard.drift.unpublished or not owned.owns(shard.partition):
                 return 0
             began = time.process_time()
             # In a thread, so that queries are answered meanwhile. The lock holds off the fold.
@@ -102,10 +104,12 @@ class Committer:
             took = time.process_time() - began
         # The previous checkpoint stays, in case this one is never finished.
         previous = codec.prefix(shard.partition, held.saved_offset)
-        outdated = {key for key in held.shelved - records.keys() if not key.startswith(previous)}
-        held.shelved.update(records)
+        outdated = {
+            key for key in held.stored_keys - records.keys() if not key.startswith(previous)
+        }
+        held.stored_keys.update(records)
         # Deletions first: Faust's recovery can hang on a changelog that ends in one.
-        await self._shelf.put(shard.partition, {**dict.fromkeys(outdated), **records})
-        held.shelved -= outdated
+        await self._store.put(shard.partition, {**dict.fromkeys(outdated), **records})
+        held.stored_keys -= outdated
         held.saved_offset, held.saved_at = offset, time.monotonic()
         return took

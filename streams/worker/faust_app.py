@@ -19,14 +19,14 @@ from faust.web.base import BlueprintManager
 from resledger.schemas.errors import LedgerError, Unreachable
 from resledger.streams.checkpoints import codec
 from resledger.streams.log.address import Kafka
-from resledger.streams.log.kafka.client import patiently, plain_errors, security
+from resledger.streams.log.kafka.client import plain_errors, security, with_deadline
 from resledger.streams.log.kafka.log import KafkaLog
 from resledger.streams.log.protocol import Log
-from resledger.streams.util.tasks import first_to_end
+from resledger.streams.util.tasks import race
 from resledger.streams.worker import group
 from resledger.streams.worker.backlog import Backlog
 from resledger.streams.worker.commit import Committer
-from resledger.streams.worker.owned_shards import Node
+from resledger.streams.worker.owned_shards import OwnedShards
 from resledger.streams.worker.run import AddRoutes, Settings, work
 
 logger = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ _TEN_YEARS: Final = 10 * 365 * 24 * 3600
 _STOP_SECONDS: Final = 10
 
 
-class _TableShelf:
+class _TableCheckpointStore:
     def __init__(self, table: Any, address: Kafka) -> None:
         self._table = table
         self._address = address
@@ -55,36 +55,36 @@ class _TableShelf:
     async def put(self, partition: int, records: Mapping[bytes, bytes | None]) -> None:
         # Each is awaited: with `table[key] = value`, a failed write is only logged.
         for key, value in records.items():
-            async with patiently(self._address):
+            async with with_deadline(self._address):
                 await asyncio.shield(self._table.send_changelog(partition, key, value))
 
 
-class _Member:
-    """Keeps the node on the partitions that the group has assigned to this worker."""
+class _GroupMember:
+    """Keeps the shards of the partitions that the group has assigned to this worker."""
 
-    def __init__(self, app: Any, address: Kafka, node: Node, settings: Settings) -> None:
+    def __init__(self, app: Any, address: Kafka, owned: OwnedShards, settings: Settings) -> None:
         self.failed: asyncio.Future[None] = asyncio.Future()
         self._app = app
         self._address = address
-        self._node = node
+        self._owned = owned
         self._settings = settings
         self._control = address.topic("control")
         self._changelog = address.topic("checkpoints")
         self._working: asyncio.Task[None] | None = None
         self._leaving = False
         self._backlogs = app.channel()
-        raw = {"key_type": bytes, "value_type": bytes, "partitions": node.log.partitions}
+        raw = {"key_type": bytes, "value_type": bytes, "partitions": owned.log.partitions}
         changelog = app.topic(self._changelog, acks=False, allow_empty=True, **raw)
         table = app.Table("checkpoints", changelog_topic=changelog, recovery_buffer_size=8, **raw)
-        self._shelf = _TableShelf(table, address)
-        self.committer = Committer(node, self._shelf)
+        self._store = _TableCheckpointStore(table, address)
+        self.committer = Committer(owned, self._store)
         app.agent(app.topic(self._control, **raw), name="membership")(self._membership)
         app.agent(self._backlogs, name="fold")(self._fold)
         app.on_partitions_revoked.connect(self._on_revoked)
         table.on_recover(self._on_recovered)
 
     async def _on_revoked(self, *_: object, **__: object) -> None:
-        self._node.suspend()
+        self._owned.suspend()
         self._interrupt()
 
     def _interrupt(self) -> None:
@@ -106,7 +106,7 @@ class _Member:
     async def _work(self, earlier: asyncio.Task[None] | None) -> None:
         if earlier:
             await asyncio.wait([earlier])
-        node, assignor = self._node, self._app.assignor
+        owned, assignor = self._owned, self._app.assignor
         mine = {tp.partition for tp in assignor.assigned_actives() if tp.topic == self._control}
         owners = {
             partition: url
@@ -116,17 +116,17 @@ class _Member:
         }
         while True:
             try:
-                await cast(KafkaLog, node.log).drop_claims()
-                node.owners = owners
-                await node.adopt(mine, self._shelf)
-                await first_to_end(
-                    work(node, self._hand_over, self.committer, self._settings),
-                    group.keep_checking(node, self._address),
-                    group.show_progress(node, self._address),
+                await cast(KafkaLog, owned.log).drop_claims()
+                owned.owners = owners
+                await owned.adopt(mine, self._store)
+                await race(
+                    work(owned, self._hand_over, self.committer, self._settings),
+                    group.keep_checking(owned, self._address),
+                    group.show_progress(owned, self._address),
                 )
             except Unreachable as error:
                 logger.warning("Trying again: %s.", error)
-                node.suspend()
+                owned.suspend()
                 await asyncio.sleep(2)
 
     async def _hand_over(self, backlog: Backlog) -> None:
@@ -145,7 +145,7 @@ class _Member:
     async def _fold(self, backlogs: Any) -> None:
         async for backlog, folding in backlogs:
             if not folding.done():
-                folding.set_result(asyncio.create_task(self._node.fold(backlog)))
+                folding.set_result(asyncio.create_task(self._owned.fold(backlog)))
 
     async def _membership(self, nothing: Any) -> None:
         # Polling is what brings the group's errors to Faust. Nothing is ever sent here.
@@ -200,12 +200,12 @@ def _create_app(address: Kafka, partitions: int, settings: Settings, scratch: st
 async def run_in_group(
     log: Log, settings: Settings, add_routes: AddRoutes, stop: asyncio.Event
 ) -> None:
-    address, node = cast(Kafka, log.address), Node(log)
-    node.lease(0)
+    address, owned = cast(Kafka, log.address), OwnedShards(log)
+    owned.lease(0)
     with TemporaryDirectory(prefix="resledger-") as scratch:
         app = _create_app(address, log.partitions, settings, scratch)
-        member = _Member(app, address, node, settings)
-        add_routes(app.web.web_app, node)
+        member = _GroupMember(app, address, owned, settings)
+        add_routes(app.web.web_app, owned)
 
         async def run_faust() -> None:
             with plain_errors(address):
@@ -214,13 +214,13 @@ async def run_in_group(
             raise LedgerError(f"Faust stopped: {app.crash_reason!r}")
 
         name, seconds = app.conf.broker_client_id, settings.session_seconds
-        lease = group.keep_lease(node, address, name, seconds)
-        admission = group.check_admission(node, address, seconds)
-        running = asyncio.ensure_future(first_to_end(run_faust(), lease, admission))
+        lease = group.keep_lease(owned, address, name, seconds)
+        admission = group.check_admission(owned, address, seconds)
+        running = asyncio.ensure_future(race(run_faust(), lease, admission))
         try:
-            await first_to_end(asyncio.shield(running), member.failed, stop.wait())
+            await race(asyncio.shield(running), member.failed, stop.wait())
             await member.leave()
-            await first_to_end(member.committer.commit(), node.lapsed())
+            await race(member.committer.commit(), owned.lapsed())
         finally:
             await member.leave()
             running.cancel()

@@ -13,8 +13,8 @@ from resledger.projections.ledger import TOPOLOGY
 from resledger.schemas.errors import BadInput, LedgerError, Unreachable
 from resledger.streams.log.address import Kafka
 from resledger.streams.log.kafka import topics
-from resledger.streams.log.kafka.client import client_options, patiently, stop_client
-from resledger.streams.worker.owned_shards import Node
+from resledger.streams.log.kafka.client import client_options, stop_client, with_deadline
+from resledger.streams.worker.owned_shards import OwnedShards
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +23,9 @@ _JOIN_SECONDS: Final = 5
 _PROGRESS_SECONDS: Final = 2
 
 
-async def keep_lease(node: Node, address: Kafka, client_id: str, session_seconds: float) -> None:
+async def keep_lease(
+    owned: OwnedShards, address: Kafka, client_id: str, session_seconds: float
+) -> None:
     """Own partitions only while the broker has lately confirmed that we are in the group.
 
     A worker that was paused or cut off has been replaced, and learns that from Faust too late.
@@ -37,7 +39,7 @@ async def keep_lease(node: Node, address: Kafka, client_id: str, session_seconds
                     asked_at = time.monotonic()
                     members = await asyncio.wait_for(topics.members(admin, address), seconds)
                     member = client_id in members
-                    node.lease(asked_at + seconds * member)
+                    owned.lease(asked_at + seconds * member)
                     if answering is False:
                         logger.info("Kafka answers again.")
                     answering = True
@@ -48,10 +50,10 @@ async def keep_lease(node: Node, address: Kafka, client_id: str, session_seconds
         await asyncio.sleep(0.5)
 
 
-async def check_admission(node: Node, address: Kafka, session_seconds: float) -> None:
+async def check_admission(owned: OwnedShards, address: Kafka, session_seconds: float) -> None:
     """Faust waits for ever when the broker refuses it, so a slow start asks the broker again."""
     await asyncio.sleep(_JOIN_SECONDS)
-    if not node.owns(TOPOLOGY):
+    if not owned.owns(TOPOLOGY):
         consumer = AIOKafkaConsumer(
             address.topic("control"),
             **client_options(address),
@@ -75,34 +77,34 @@ async def check_admission(node: Node, address: Kafka, session_seconds: float) ->
     await asyncio.Event().wait()
 
 
-async def keep_checking(node: Node, address: Kafka) -> None:
+async def keep_checking(owned: OwnedShards, address: Kafka) -> None:
     """Stop if the topics are changed under a running worker."""
     while True:
         await asyncio.sleep(_CHECK_SECONDS)
         with suppress(Unreachable):
-            async with patiently(address):
-                await topics.check(address, node.log.partitions)
-            await node.check_log()
+            async with with_deadline(address):
+                await topics.check(address, owned.log.partitions)
+            await owned.check_log()
 
 
-async def show_progress(node: Node, address: Kafka) -> None:
+async def show_progress(owned: OwnedShards, address: Kafka) -> None:
     """Commit offsets for Kafka's lag tools to show. Nothing reads them back."""
     places = {
-        partition: TopicPartition(address.topic("events"), partition) for partition in node.held
+        partition: TopicPartition(address.topic("events"), partition) for partition in owned.held
     }
     consumer = AIOKafkaConsumer(
         **client_options(address), group_id=address.topic("progress"), enable_auto_commit=False
     )
     try:
-        async with patiently(address):
+        async with with_deadline(address):
             await consumer.start()
         consumer.assign(list(places.values()))
         consumer.pause(*places.values())
         while True:
             await asyncio.sleep(_PROGRESS_SECONDS)
-            position = node.position
-            if offsets := {place: position[p] for p, place in places.items() if node.owns(p)}:
-                async with patiently(address):
+            position = owned.position
+            if offsets := {place: position[p] for p, place in places.items() if owned.owns(p)}:
+                async with with_deadline(address):
                     await consumer.commit(offsets)
     finally:
         await stop_client(consumer)

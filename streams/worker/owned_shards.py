@@ -16,12 +16,12 @@ from resledger.schemas import bulk_decode
 from resledger.schemas.errors import LedgerError, Unavailable
 from resledger.schemas.position import Position
 from resledger.streams.checkpoints import codec
-from resledger.streams.checkpoints.codec import Checkpoint, Mark, Shelf
+from resledger.streams.checkpoints.codec import Checkpoint, CheckpointStore, RecordFingerprint
 from resledger.streams.checkpoints.retained import Milestones
-from resledger.streams.checkpoints.time_index import Outline
+from resledger.streams.checkpoints.time_index import TimeIndex
 from resledger.streams.log import schema_registry
-from resledger.streams.log.decode import Decoded, decode, fold_batch
-from resledger.streams.log.protocol import Batch, Log
+from resledger.streams.log.decode import EventBatch, decode, fold_batch
+from resledger.streams.log.protocol import Log, RecordBatch
 from resledger.streams.outputs import rejection_message
 from resledger.streams.worker.backlog import Backlog
 
@@ -31,23 +31,23 @@ _TURNS_PER_REQUEST: Final = 4  # Of the event loop, from a request's arrival to 
 
 
 @dataclass
-class Holding:
+class OwnedShard:
     shard: Shard
     milestones: Milestones
-    outline: Outline = field(default_factory=Outline)
-    last: Mark | None = None
+    time_index: TimeIndex = field(default_factory=TimeIndex)
+    last: RecordFingerprint | None = None
     saved_offset: int = 0
     saved_at: float = field(default_factory=time.monotonic)  # When it last had nothing unsaved.
-    shelved: set[bytes] = field(default_factory=set)
+    stored_keys: set[bytes] = field(default_factory=set)
 
 
-class Node:
+class OwnedShards:
     """Faust and the embedded worker both drive one of these."""
 
     def __init__(self, log: Log) -> None:
         self.log = log
         self.topology = Topology()
-        self.held: dict[int, Holding] = {}
+        self.held: dict[int, OwnedShard] = {}
         self.owners: Mapping[int, str] = {}  # The addresses of other workers, by partition.
         self.outcomes: Counter[str] = Counter()  # Of what this process has folded.
         self.awaited: Counter[int] = Counter()  # How many queries wait for each partition.
@@ -81,17 +81,17 @@ class Node:
         self._restored_at, self.owners = Position(), {}
         self._announce()
 
-    async def adopt(self, partitions: Collection[int], shelf: Shelf) -> None:
+    async def adopt(self, partitions: Collection[int], store: CheckpointStore) -> None:
         ends = await self.log.ends()
         async with self.busy:
             self.held = {p: held for p, held in self.held.items() if p in partitions}
             for partition in sorted(partitions):
-                stored = await shelf.get(partition)
+                stored = await store.get(partition)
                 if partition not in self.held:
                     self.held[partition] = await self._restore(partition, stored)
                 held = self.held[partition]
-                held.shelved.update(stored.keys() - held.milestones.find(stored))
-                shelf.release(partition)
+                held.stored_keys.update(stored.keys() - held.milestones.find(stored))
+                store.release(partition)
                 # Another owner may have published meanwhile, and ours must be the last word.
                 held.shard.touched.update(held.shard.pools)
             await self.check_log(ends)
@@ -109,12 +109,12 @@ class Node:
                 "Restore it, or run `resledger reset` to derive everything from what it holds now"
             )
 
-    def batches(self) -> AsyncGenerator[Batch, None]:
+    def batches(self) -> AsyncGenerator[RecordBatch, None]:
         return self.log.read(self.position)
 
-    def checkpoint(self, held: Holding) -> Checkpoint | None:
+    def checkpoint(self, held: OwnedShard) -> Checkpoint | None:
         """None until it has folded a record."""
-        return held.last and Checkpoint(held.shard, self.log.partitions, held.last, held.outline)
+        return held.last and Checkpoint(held.shard, self.log.partitions, held.last, held.time_index)
 
     async def fold(self, backlog: Backlog) -> None:
         """Until the backlog is empty."""
@@ -131,7 +131,7 @@ class Node:
                 log_end = max(held.shard.offset, self._restored_at.get(partition, 0))
                 await held.milestones.take_if_due(present, log_end)
 
-    async def _decode_and_fold(self, batch: Batch) -> None:
+    async def _decode_and_fold(self, batch: RecordBatch) -> None:
         while True:
             try:
                 decoded = await decode(batch, self.log.partitions, bulk=True)
@@ -143,11 +143,11 @@ class Node:
             self.paused = None
         await self._fold(batch, decoded)
 
-    async def _pause(self, batch: Batch, needed: schema_registry.SchemaNeeded) -> Batch:
+    async def _pause(self, batch: RecordBatch, needed: schema_registry.SchemaNeeded) -> RecordBatch:
         """Fold up to the record that needs the registry, wait a while, and return the rest."""
         ids = [schema_registry.schema_id(record.value) for record in batch.records]
         first = ids.index(needed.schema_id)
-        before = Batch(batch.partition, batch.records[:first], batch.records[first].offset)
+        before = RecordBatch(batch.partition, batch.records[:first], batch.records[first].offset)
         await self._fold(before, await decode(before, self.log.partitions))
         reason = f"paused at offset {before.end} of partition {batch.partition}: {needed}"
         if reason != self.paused:
@@ -156,7 +156,7 @@ class Node:
         await asyncio.sleep(1)
         return batch._replace(records=batch.records[first:])
 
-    async def _fold(self, batch: Batch, decoded: Decoded) -> None:
+    async def _fold(self, batch: RecordBatch, decoded: EventBatch) -> None:
         # Before the state passes them, so that no checkpoint can. Every worker folds the
         # topology, and the holder of partition 0 reports on it.
         if decoded.rejected and max(batch.partition, 0) in self.held:
@@ -170,8 +170,8 @@ class Node:
                 self.suspend()  # Half a batch must never be served or saved.
                 raise
             if held := self.held.get(batch.partition):
-                held.outline.note(start, decoded)
-                held.last = Mark.of(batch.records[-1]) if batch.records else held.last
+                held.time_index.note(start, decoded)
+                held.last = RecordFingerprint.of(batch.records[-1]) if batch.records else held.last
             self.outcomes["applied"] += applied
             for outcome, count in part.counts.items() - counts.items():
                 self.outcomes[outcome] += count - counts.get(outcome, 0)
@@ -214,7 +214,7 @@ class Node:
         self._advanced.set()
         self._advanced = asyncio.Event()
 
-    async def _reject(self, decoded: Decoded) -> None:
+    async def _reject(self, decoded: EventBatch) -> None:
         await self.log.emit("rejected", [rejection_message(bad) for bad in decoded.rejected])
         first = decoded.rejected[0]
         logger.warning(
@@ -222,11 +222,11 @@ class Node:
             *(len(decoded.rejected), first.source, first.log_partition, first.offset, first.detail),
         )
 
-    async def _restore(self, partition: int, stored: Mapping[bytes, bytes]) -> Holding:
+    async def _restore(self, partition: int, stored: Mapping[bytes, bytes]) -> OwnedShard:
         checkpoint = await asyncio.to_thread(codec.load, partition, stored)
         if checkpoint is None:
             logger.info("Partition %d has no checkpoint: folding it from offset 0.", partition)
-            holding = Holding(Shard(partition), Milestones(partition))
+            holding = OwnedShard(Shard(partition), Milestones(partition))
         elif checkpoint.partitions != self.log.partitions:
             raise LedgerError(
                 f"the partition count has changed from {checkpoint.partitions} to "
@@ -234,8 +234,8 @@ class Node:
                 "Publish to a new namespace"
             )
         else:
-            shard, _, last, outline = checkpoint
-            holding = Holding(shard, Milestones(partition), outline, last, shard.offset)
+            shard, _, last, time_index = checkpoint
+            holding = OwnedShard(shard, Milestones(partition), time_index, last, shard.offset)
             logger.info("Partition %d is restored at offset %d.", partition, holding.saved_offset)
         holding.shard.drift.unpublished = []
         return holding

@@ -17,12 +17,12 @@ from resledger.streams.log.address import Embedded
 from resledger.streams.log.protocol import Log
 from resledger.streams.log.routing import to_messages
 from resledger.streams.log.sqlite.log import worker_lock
-from resledger.streams.util.tasks import first_to_end
+from resledger.streams.util.tasks import race
 from resledger.streams.worker.backlog import Backlog
 from resledger.streams.worker.commit import Committer
-from resledger.streams.worker.owned_shards import Node
+from resledger.streams.worker.owned_shards import OwnedShards
 
-AddRoutes = Callable[[web.Application, Node], None]
+AddRoutes = Callable[[web.Application, OwnedShards], None]
 
 
 @dataclass(frozen=True)
@@ -54,13 +54,16 @@ def claim_port(host: str, port: int) -> int:
 
 
 async def work(
-    node: Node, fold: Callable[[Backlog], Awaitable[None]], committer: Committer, settings: Settings
+    owned: OwnedShards,
+    fold: Callable[[Backlog], Awaitable[None]],
+    committer: Committer,
+    settings: Settings,
 ) -> None:
-    """Fold, commit and mark rounds for the node's partitions, until cancelled."""
+    """Fold, commit and mark rounds for the owned partitions, until cancelled."""
     backlog = Backlog()
 
     async def read() -> None:
-        async with aclosing(node.batches()) as batches:
+        async with aclosing(owned.batches()) as batches:
             async for batch in batches:
                 await backlog.put(batch)
 
@@ -69,9 +72,9 @@ async def work(
             await fold(backlog)
 
     duties = [read(), keep_folding(), committer.run(settings.checkpoint_seconds)]
-    if settings.round_seconds and 0 in node.held:
-        duties.append(_mark_rounds(node.log, round(settings.round_seconds * SECOND)))
-    await first_to_end(*duties)
+    if settings.round_seconds and 0 in owned.held:
+        duties.append(_mark_rounds(owned.log, round(settings.round_seconds * SECOND)))
+    await race(*duties)
 
 
 async def _mark_rounds(log: Log, period: int) -> None:
@@ -82,7 +85,7 @@ async def _mark_rounds(log: Log, period: int) -> None:
         await log.append(to_messages(Round(Micros(number * period), number), log.partitions))
 
 
-class LogShelf:
+class OutputCheckpointStore:
     def __init__(self, log: Log) -> None:
         self._log = log
 
@@ -99,21 +102,21 @@ async def run_alone(
     log: Log, settings: Settings, add_routes: AddRoutes, stop: asyncio.Event
 ) -> None:
     """The worker for an embedded log: one process, and no group to join."""
-    node, shelf = Node(log), LogShelf(log)
-    committer = Committer(node, shelf)
+    owned, store = OwnedShards(log), OutputCheckpointStore(log)
+    committer = Committer(owned, store)
     application = web.Application()
-    add_routes(application, node)
+    add_routes(application, owned)
     runner = web.AppRunner(application, access_log=None, shutdown_timeout=1)
     await runner.setup()
 
     async def serve() -> None:
         with worker_lock(cast(Embedded, log.address).path):
-            await node.adopt([0], shelf)
-            await work(node, node.fold, committer, settings)
+            await owned.adopt([0], store)
+            await work(owned, owned.fold, committer, settings)
 
     try:
         await web.TCPSite(runner, settings.host, settings.port).start()
-        await first_to_end(serve(), stop.wait())
+        await race(serve(), stop.wait())
         await committer.commit()
     finally:
         await runner.cleanup()

@@ -35,7 +35,7 @@ _JOBS_PER_SAMPLE: Final = 200
 
 
 @dataclass(frozen=True)
-class Pace:
+class Intervals:
     poll_every: float
     resync_every: float
     sample_every: float  # 0 takes no samples.
@@ -43,7 +43,7 @@ class Pace:
 
 
 class Bridge:
-    def __init__(self, log: Log, pace: Pace) -> None:
+    def __init__(self, log: Log, pace: Intervals) -> None:
         self._log = log
         self._pace = pace
         self._defined: dict[tuple[str, str], TopologyEvent] = {}  # Dated 0, to compare.

@@ -10,8 +10,8 @@ import msgspec
 from resledger.schemas.errors import BadInput
 from resledger.schemas.times import SECOND
 from resledger.streams.bridges.slurm.model import (
-    Job,
-    Node,
+    SlurmJob,
+    SlurmNode,
     figures,
     gpus_in,
     is_holding,
@@ -53,7 +53,7 @@ def _words(value: Any) -> list[str]:
     return [word.upper() for word in ([value] if isinstance(value, str) else value)]
 
 
-def read_nodes(text: str) -> dict[str, Node]:
+def read_nodes(text: str) -> dict[str, SlurmNode]:
     nodes = {}
     for number, node in enumerate(_listed(text, "nodes"), 1):
         with _understanding(f"node {number}"):
@@ -63,7 +63,7 @@ def read_nodes(text: str) -> dict[str, Node]:
             cpus = node.get("effective_cpus") or (configured[1] if configured else node["cpus"])
             memory = _number(node["real_memory"]) - _number(node.get("specialized_memory", 0))
             used = gpus_in(node["gres_used"])[0] if gpus and node.get("gres_used") else None
-            nodes[name] = Node(
+            nodes[name] = SlurmNode(
                 name,
                 status_of(states, bool(_number(node["slurmd_start_time"]))),
                 figures(_number(cpus), memory, gpus or None),
@@ -77,7 +77,7 @@ def read_nodes(text: str) -> dict[str, Node]:
     return nodes
 
 
-def read_jobs(text: str, nodes: Mapping[str, Node]) -> dict[str, Job]:
+def read_jobs(text: str, nodes: Mapping[str, SlurmNode]) -> dict[str, SlurmJob]:
     jobs = {}
     for number, job in enumerate(_listed(text, "jobs"), 1):
         with _understanding(f"job {number} of the list"):
@@ -91,7 +91,7 @@ def read_jobs(text: str, nodes: Mapping[str, Node]) -> dict[str, Job]:
             if is_holding(states) and not shares:
                 raise BadInput(f"job {job['job_id']} is running and has no job_resources")
             id_ = str(job["job_id"])
-            jobs[id_] = Job(
+            jobs[id_] = SlurmJob(
                 id_,
                 states[0],
                 is_holding(states),
@@ -106,7 +106,7 @@ def read_jobs(text: str, nodes: Mapping[str, Node]) -> dict[str, Job]:
     return jobs
 
 
-def _cpu_ids(node: Node, cores: list[tuple[int, int]]) -> list[int]:
+def _cpu_ids(node: SlurmNode, cores: list[tuple[int, int]]) -> list[int]:
     """Numbered as `scontrol` numbers them: each core's threads together."""
     firsts = ((socket * node.cores + core) * node.threads for socket, core in cores)
     return [first + thread for first in firsts for thread in range(node.threads)]

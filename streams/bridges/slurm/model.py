@@ -28,7 +28,7 @@ _HOLDING: Final = {"RUNNING", "CONFIGURING", "RESIZING", "SIGNALING", "STOPPED",
 
 
 @dataclass(frozen=True)
-class Node:
+class SlurmNode:
     name: str
     status: Status
     capacity: dict[str, int]
@@ -47,7 +47,7 @@ class Share:
 
 
 @dataclass(frozen=True)
-class Job:
+class SlurmJob:
     id: str
     state: str
     holding: bool
@@ -62,8 +62,8 @@ class Job:
 
 @dataclass
 class Snapshot:
-    nodes: dict[str, Node]
-    jobs: dict[str, Job]
+    nodes: dict[str, SlurmNode]
+    jobs: dict[str, SlurmJob]
     unreadable: set[str] = field(default_factory=set)  # Jobs of which nothing is known this time.
     unsettled: set[str] = field(default_factory=set)  # Nodes whose figures and jobs may not match.
 

@@ -32,7 +32,7 @@ _SPREADSHEET: Final = (",", ";", "\t")
 
 
 @dataclass(frozen=True)
-class Run:
+class AccountedRun:
     """A job, or with `sacct -D` one of its lives between requeues and resizes."""
 
     id: str
@@ -55,7 +55,7 @@ class Run:
 
 def read_runs(
     text: str, columns: Sequence[str] | None, delimiter: str | None, zone: tzinfo | None
-) -> tuple[list[Run], int]:
+) -> tuple[list[AccountedRun], int]:
     """The runs, and how many jobs never ran. Step rows are passed over."""
     runs, never_ran, step = [], 0, None
     for number, row in _rows(text, columns, delimiter):
@@ -152,7 +152,7 @@ def _split(line: str, delimiter: str) -> list[str]:
     return line.split(delimiter)
 
 
-def _run(id_: str, row: Mapping[str, str], zone: tzinfo | None) -> Run | None:
+def _run(id_: str, row: Mapping[str, str], zone: tzinfo | None) -> AccountedRun | None:
     if not re.match(r"\d", id_):
         raise BadInput(f"{id_!r:.40} is not a job's id: are the columns in this order?")
     nodes, elapsed = names(row["nodelist"]), _duration(row.get("elapsed", ""))
@@ -160,7 +160,7 @@ def _run(id_: str, row: Mapping[str, str], zone: tzinfo | None) -> Run | None:
     if not nodes or start is None or start == end:
         return None
     account, user, partition = (optional(row.get(n)) for n in ("account", "user", "partition"))
-    return Run(id_, start, end, account, user, partition, nodes, _allocated(row), elapsed)
+    return AccountedRun(id_, start, end, account, user, partition, nodes, _allocated(row), elapsed)
 
 
 def _span(

@@ -19,7 +19,7 @@ from resledger.schemas.events import (
     WorkerEvent,
 )
 from resledger.schemas.times import SECOND, Micros
-from resledger.streams.bridges.slurm.sacct import Run
+from resledger.streams.bridges.slurm.sacct import AccountedRun
 
 _ACCOUNTING_LAG: Final = 60 * SECOND
 
@@ -27,7 +27,7 @@ _ACCOUNTING_LAG: Final = 60 * SECOND
 class Runaway(NamedTuple):
     """Accounting calls it running, and the controller no longer knows it."""
 
-    run: Run
+    run: AccountedRun
     last_seen: int
     certain: bool  # False if the dump is the older of the two, so that it may simply have ended.
 
@@ -41,15 +41,15 @@ class Plan:
     runaways: list[Runaway] = field(default_factory=list)
 
 
-def _alias(run: Run) -> str:
+def _alias(run: AccountedRun) -> str:
     """For a run that the fold would take for a stale repeat of another with the same id."""
     return f"{run.id}@{run.start // SECOND}"
 
 
-class Known:
+class ImportPlanner:
     """What a log says of the jobs in a dump. Give it each of the log's events."""
 
-    def __init__(self, runs: Sequence[Run]) -> None:
+    def __init__(self, runs: Sequence[AccountedRun]) -> None:
         self._runs = sorted(
             {(run.id, run.start): run for run in runs}.values(), key=lambda r: r.start
         )
@@ -102,7 +102,7 @@ class Known:
         plan.events.sort(key=lambda event: (event.at, type(event) is not JobFinished))
         return plan
 
-    def _joined(self, runs: list[Run]) -> list[Run]:
+    def _joined(self, runs: list[AccountedRun]) -> list[AccountedRun]:
         """Accounting splits a job at a resize. A bridge that followed it across did not."""
         joined = runs[:1]
         for run in runs[1:]:
@@ -113,12 +113,12 @@ class Known:
                 joined.append(run)
         return joined
 
-    def _began(self, job: str, run: Run) -> bool:
+    def _began(self, job: str, run: AccountedRun) -> bool:
         # A bridge dates a start a little early if it saw it in the same instant.
         starts = self._starts.get(job, ())
         return any(run.start - SECOND < start < (run.end or start + 1) for start in starts)
 
-    def _events(self, plan: Plan, run: Run, dumped_at: int) -> Iterator[Event]:
+    def _events(self, plan: Plan, run: AccountedRun, dumped_at: int) -> Iterator[Event]:
         job = run.id
         if not self._began(job, run) and self._seen.get(job, -1) >= run.start:
             job = _alias(run)
@@ -141,12 +141,12 @@ class Known:
             self._seen[job] = max(run.end, self._seen.get(job, 0))
             yield from (JobFinished(Micros(run.end), node, job) for node in on)
 
-    def _tracks(self, node: str, name: str, run: Run) -> bool:
-        derived = self._facts.workers.get(node)
-        job = derived and derived.worker.jobs.get(name)
+    def _tracks(self, node: str, name: str, run: AccountedRun) -> bool:
+        rebuilt = self._facts.workers.get(node)
+        job = rebuilt and rebuilt.worker.jobs.get(name)
         return bool(job and (run.end is None or job.started_at < run.end))
 
-    def _gone_at(self, job: str, run: Run) -> int | None:
+    def _gone_at(self, job: str, run: AccountedRun) -> int | None:
         """When the controller was first heard from without it."""
         seen = max(run.start, self._seen.get(job, 0))
         heard = [at for node in run.nodes for at in self._resyncs.get(node, ()) if at > seen]

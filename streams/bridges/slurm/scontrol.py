@@ -13,9 +13,9 @@ from typing import Final
 
 from resledger.schemas.errors import BadInput
 from resledger.streams.bridges.slurm.model import (
-    Job,
-    Node,
     Share,
+    SlurmJob,
+    SlurmNode,
     figures,
     gpus_in,
     is_holding,
@@ -43,7 +43,7 @@ def records(text: str, first_field: str) -> Iterator[tuple[Mapping[str, str], st
         yield dict(reversed(_FIELD.findall(record))), record
 
 
-def read_nodes(text: str) -> dict[str, Node]:
+def read_nodes(text: str) -> dict[str, SlurmNode]:
     nodes = {}
     for fields, _ in records(text, "NodeName"):
         name = fields["NodeName"]
@@ -51,7 +51,7 @@ def read_nodes(text: str) -> dict[str, Node]:
             gpus = gpus_in(fields["Gres"])[0]
             used = gpus_in(fields["GresUsed"])[0] if gpus and "GresUsed" in fields else None
             memory = int(fields["RealMemory"]) - int(fields.get("MemSpecLimit", 0))
-            nodes[name] = Node(
+            nodes[name] = SlurmNode(
                 name,
                 status_of(fields["State"].split("+"), bool(optional(fields["SlurmdStartTime"]))),
                 figures(int(fields.get("CPUEfctv") or fields["CPUTot"]), memory, gpus or None),
@@ -69,7 +69,7 @@ def read_nodes(text: str) -> dict[str, Node]:
     return nodes
 
 
-def read_jobs(text: str, zone: tzinfo | None) -> tuple[dict[str, Job], set[str], set[str]]:
+def read_jobs(text: str, zone: tzinfo | None) -> tuple[dict[str, SlurmJob], set[str], set[str]]:
     """The jobs, the ids of those that could not be read, and the nodes that those may be on."""
     openings = list(_OPENING.finditer(text))
     if not openings:
@@ -117,7 +117,7 @@ def _names_or_none(host_list: str) -> list[str]:
 
 def _job(
     id_: str, opening: re.Match[str], fields: Mapping[str, str], body: str, zone: tzinfo | None
-) -> Job:
+) -> SlurmJob:
     states = [fields["JobState"]]
     shares: dict[str, Share] = {}
     for nodes, ids, mib, gres in _SHARE.findall(body):
@@ -126,7 +126,7 @@ def _job(
         shares |= dict.fromkeys(names(nodes), share)
     if is_holding(states) and not shares and optional(fields["NodeList"]):
         raise BadInput(f"job {id_} has no CPU_IDs: `scontrol show job` needs -d")
-    return Job(
+    return SlurmJob(
         id_,
         states[0],
         is_holding(states),

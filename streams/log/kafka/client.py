@@ -14,7 +14,7 @@ from resledger.schemas.errors import BadInput, LedgerError, Unreachable
 from resledger.streams.log.address import Kafka
 from resledger.streams.util.secrets import read_secret
 
-PATIENCE_SECONDS: Final = 60  # aiokafka retries for ever, and someone should hear of that.
+DEADLINE_SECONDS: Final = 60  # aiokafka retries for ever, and someone should hear of that.
 
 _MECHANISMS: Final = ("PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512")
 
@@ -89,10 +89,10 @@ def plain_errors(address: Kafka) -> Iterator[None]:
 
 
 @asynccontextmanager
-async def patiently(address: Kafka, warning: str = "Check the broker") -> AsyncIterator[None]:
+async def with_deadline(address: Kafka, warning: str = "Check the broker") -> AsyncIterator[None]:
     try:
         with plain_errors(address):
-            async with asyncio.timeout(PATIENCE_SECONDS):
+            async with asyncio.timeout(DEADLINE_SECONDS):
                 yield
     except TimeoutError:
-        raise Unreachable(f"{address} gave no answer in {PATIENCE_SECONDS} s. {warning}") from None
+        raise Unreachable(f"{address} gave no answer in {DEADLINE_SECONDS} s. {warning}") from None

@@ -16,13 +16,13 @@ from resledger.schemas.position import Position
 from resledger.streams.log.address import Kafka, LogAddress
 from resledger.streams.log.kafka import topics
 from resledger.streams.log.kafka.client import (
-    PATIENCE_SECONDS,
+    DEADLINE_SECONDS,
     client_options,
-    patiently,
     plain_errors,
+    with_deadline,
 )
-from resledger.streams.log.kafka.writer import Writer
-from resledger.streams.log.protocol import Batch, Message, Output
+from resledger.streams.log.kafka.writer import KafkaWriter
+from resledger.streams.log.protocol import Message, Output, RecordBatch
 
 logger = logging.getLogger(__name__)
 
@@ -38,11 +38,11 @@ class KafkaLog:
         self.address: LogAddress = address
         self.partitions = partitions
         self._kafka = address
-        self._writer: Writer
-        self._claims: dict[int, Writer] = {}
+        self._writer: KafkaWriter
+        self._claims: dict[int, KafkaWriter] = {}
 
     async def start_writing(self) -> None:
-        self._writer = Writer(self._kafka)
+        self._writer = KafkaWriter(self._kafka)
         await self._writer.start()
 
     async def close(self) -> None:
@@ -59,7 +59,7 @@ class KafkaLog:
 
     def read(
         self, start: Mapping[int, int], end: Mapping[int, int] | None = None
-    ) -> AsyncGenerator[Batch, None]:
+    ) -> AsyncGenerator[RecordBatch, None]:
         return self._read(self._places(start), start, end)
 
     async def append(self, messages: Sequence[Message]) -> Position:
@@ -70,7 +70,7 @@ class KafkaLog:
 
     async def claim(self, partition: int) -> None:
         if partition not in self._claims:
-            writer = Writer(self._kafka, self._kafka.topic(f"owner-{partition}"))
+            writer = KafkaWriter(self._kafka, self._kafka.topic(f"owner-{partition}"))
             await writer.start()
             self._claims[partition] = writer
 
@@ -103,7 +103,7 @@ class KafkaLog:
         return await self._latest_values(output, spans)
 
     async def discard(self, outputs: Sequence[Output]) -> None:
-        async with patiently(self._kafka):
+        async with with_deadline(self._kafka):
             await topics.recreate(self._kafka, outputs)
 
     async def _latest_values(
@@ -149,7 +149,7 @@ class KafkaLog:
                 await consumer.stop()
 
     async def _ends(self, places: Mapping[int, Any]) -> Position:
-        async with self._consumer() as consumer, patiently(self._kafka):
+        async with self._consumer() as consumer, with_deadline(self._kafka):
             topics = await consumer.topics()
             if missing := {place.topic for place in places.values()} - topics:
                 raise _NoTopic(f"{missing.pop()} does not exist")
@@ -158,7 +158,7 @@ class KafkaLog:
 
     async def _read(
         self, places: Mapping[int, Any], start: Mapping[int, int], end: Mapping[int, int] | None
-    ) -> AsyncGenerator[Batch, None]:
+    ) -> AsyncGenerator[RecordBatch, None]:
         reached = {p: offset for p, offset in start.items() if end is None or offset < end[p]}
         if not reached:
             return
@@ -181,10 +181,10 @@ class KafkaLog:
                         records = [record for record in records if record.offset < offset]
                         consumer.pause(place)
                         del reached[partition]
-                    yield Batch(partition, records, offset)
+                    yield RecordBatch(partition, records, offset)
                     progressed_at = clock()
-                if end is not None and clock() - progressed_at > PATIENCE_SECONDS:
-                    raise Unreachable(f"{self._kafka} sent nothing for {PATIENCE_SECONDS} s")
+                if end is not None and clock() - progressed_at > DEADLINE_SECONDS:
+                    raise Unreachable(f"{self._kafka} sent nothing for {DEADLINE_SECONDS} s")
 
     async def _fetch(self, consumer: Any) -> Any:
         try:
@@ -202,7 +202,7 @@ class KafkaLog:
 async def open_kafka(
     address: Kafka, write: bool, partitions: int | None
 ) -> AsyncIterator[KafkaLog]:
-    async with patiently(address):
+    async with with_deadline(address):
         if write:
             count = await topics.prepare(address, partitions)
         else:

@@ -10,12 +10,12 @@ from aiokafka import AIOKafkaProducer
 
 from resledger.schemas.position import Position
 from resledger.streams.log.address import Kafka
-from resledger.streams.log.kafka.client import client_options, patiently, stop_client
+from resledger.streams.log.kafka.client import client_options, stop_client, with_deadline
 from resledger.streams.log.kafka.topics import MAX_OUTPUT_BYTES
 from resledger.streams.log.protocol import Message
 
 
-class Writer:
+class KafkaWriter:
     """An idempotent producer. With a `claim`, starting it fences any earlier one of that name."""
 
     def __init__(self, address: Kafka, claim: str | None = None) -> None:
@@ -32,7 +32,7 @@ class Writer:
 
     async def start(self) -> None:
         try:
-            async with patiently(self._address):
+            async with with_deadline(self._address):
                 await self._producer.start()
         except BaseException:
             await self.stop()
@@ -44,7 +44,7 @@ class Writer:
     @asynccontextmanager
     async def transaction(self) -> AsyncIterator[None]:
         """After a failure the writer is of no more use. The next claim aborts what it began."""
-        async with patiently(self._address):
+        async with with_deadline(self._address):
             await self._producer.begin_transaction()
             yield
             await self._producer.commit_transaction()
@@ -53,7 +53,7 @@ class Writer:
         by_partition = defaultdict(list)
         for message in messages:
             by_partition[message[0]].append(message)
-        async with patiently(self._address, "A write may or may not have been stored"):
+        async with with_deadline(self._address, "A write may or may not have been stored"):
             async with self._sending:
                 receipts = {
                     partition: await self._enqueue(places[partition], some)

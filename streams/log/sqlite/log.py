@@ -24,7 +24,7 @@ from resledger.projections.ledger import TOPOLOGY
 from resledger.schemas.errors import BadInput, LedgerError
 from resledger.schemas.position import Position
 from resledger.streams.log.address import Embedded, LogAddress
-from resledger.streams.log.protocol import Batch, Message, Output
+from resledger.streams.log.protocol import Message, Output, RecordBatch
 
 T = TypeVar("T")
 
@@ -77,7 +77,7 @@ class EmbeddedLog:
 
     async def read(
         self, start: Mapping[int, int], end: Mapping[int, int] | None = None
-    ) -> AsyncGenerator[Batch, None]:
+    ) -> AsyncGenerator[RecordBatch, None]:
         reached = dict(start)
         while batches := await self._next_batches(reached, end):
             for batch in batches:
@@ -160,8 +160,8 @@ class EmbeddedLog:
 
     async def _next_batches(
         self, start: Mapping[int, int], end: Mapping[int, int] | None
-    ) -> list[Batch]:
-        def fetch() -> list[Batch]:
+    ) -> list[RecordBatch]:
+        def fetch() -> list[RecordBatch]:
             stops = end or {partition: self._end(partition) for partition in start}
             return [self._fetch(p, start[p], stops[p]) for p in start if start[p] < stops[p]]
 
@@ -169,7 +169,7 @@ class EmbeddedLog:
             await asyncio.sleep(_POLL_SECONDS)
         return batches
 
-    def _fetch(self, partition: int, start: int, end: int) -> Batch:
+    def _fetch(self, partition: int, start: int, end: int) -> RecordBatch:
         query = f"SELECT * FROM {_TABLES[partition]} WHERE offset >= ? AND offset < ? ORDER BY 1"
         records: list[_Record] = []
         size = 0
@@ -183,7 +183,7 @@ class EmbeddedLog:
             raise LedgerError(
                 f"{self._path} has lost records from offset {start} on: restore it from a backup"
             )
-        return Batch(partition, records, start + len(records))
+        return RecordBatch(partition, records, start + len(records))
 
     def _append(self, messages: Sequence[Message]) -> Position:
         position = Position()

@@ -9,9 +9,9 @@ import click
 from resledger.cli import options
 from resledger.cli.fetch import connect, feed, is_live, query_source, replay_for
 from resledger.cli.output import print_csv, print_json, print_rows, print_table
-from resledger.projections.history.changes import History
-from resledger.projections.history.usage import Meter, Period
-from resledger.projections.tables.fit import FIT, Request, parse_need
+from resledger.projections.history.changes import ChangeLog
+from resledger.projections.history.usage import Period, UsageMeter
+from resledger.projections.tables.fit import FIT, FitRequest, parse_need
 from resledger.schemas.rows import ChangeRow, FitRow, UsageRow
 from resledger.schemas.times import END_OF_TIME, now
 from resledger.streams.log.address import Address
@@ -45,7 +45,7 @@ async def _fit(
     if is_live(address, moment):
         async with connect(address) as client:
             return await client.fit(account, partition, need)
-    request = Request(account, partition, need, now() if moment == Moment() else None)
+    request = FitRequest(account, partition, need, now() if moment == Moment() else None)
     return await replay_for(address, FIT.query({}, arguments=request), moment)
 
 
@@ -68,7 +68,7 @@ def usage(address: Address, moment: Moment, form: str, **asked: Any) -> None:
       resledger usage --from ledger.db --by user --since 2026-09-01T00:00:00Z --bucket day
     """
     period = Period(**asked)
-    meter = Meter(period)
+    meter = UsageMeter(period)
     asyncio.run(feed(address, moment, meter.apply))
     rows = meter.rows()
     labels = ["bucket"] * bool(period.bucket) + [period.by]
@@ -112,7 +112,7 @@ def changes(address: Address, since: int, until: int | None, moment: Moment, for
     Example:
       resledger changes --from ledger.db --since 2026-09-15T08:00:00Z --until 2026-09-15T10:00:00Z
     """
-    history = History(since, END_OF_TIME if until is None else until)
-    asyncio.run(feed(address, moment, history.apply))
-    rows = sorted(history.rows, key=lambda row: (row.at, row.kind, row.name))
+    changed = ChangeLog(since, END_OF_TIME if until is None else until)
+    asyncio.run(feed(address, moment, changed.apply))
+    rows = sorted(changed.rows, key=lambda row: (row.at, row.kind, row.name))
     print_rows(rows, ChangeRow.__struct_fields__, form)
