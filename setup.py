@@ -11,7 +11,7 @@ from setuptools.errors import CCompilerError, ExecError, PlatformError
 
 COMPILED = {
     "schemas": "avro bulk_decode",
-    "projections/fold": "arithmetic facts pool rebuild rules serialize",
+    "projections/fold": "arithmetic facts pool rebuild rules serialize tracker",
     "projections/drift": "chart_points clues detector",
     "projections/shard": "shard",
     "projections/tables": "finding_checks",

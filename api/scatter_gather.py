@@ -9,12 +9,11 @@ import aiohttp
 import msgspec
 
 from resledger.api.models import MAX_LIMIT, Problem
-from resledger.projections.ledger import TOPOLOGY
 from resledger.projections.tables.catalog import TABLES
 from resledger.projections.tables.fit import FIT
 from resledger.projections.tables.query import Query, R, combine, select
 from resledger.schemas.errors import BadInput, Unavailable
-from resledger.schemas.position import Position
+from resledger.schemas.position import TOPOLOGY, Position
 from resledger.streams.log.routing import partition_of
 from resledger.streams.worker.owned_shards import OwnedShards
 

@@ -1,7 +1,6 @@
 """Checking a running service against a replay from offset 0, while events keep arriving."""
 
 from collections.abc import Mapping
-from contextlib import aclosing
 from typing import Any, NamedTuple
 
 from resledger.api.client import Client
@@ -12,7 +11,6 @@ from resledger.projections.tables.query import Key, Table
 from resledger.schemas.errors import BadInput
 from resledger.schemas.position import Position
 from resledger.schemas.rows import Row
-from resledger.streams.log.decode import decode, fold_batch
 from resledger.streams.replay.reader import LogSource
 from resledger.streams.replay.replay import replay
 
@@ -32,7 +30,8 @@ class Verification(NamedTuple):
 
 async def verify(source: LogSource, client: Client) -> Verification:
     """Each page states its position, so the replay is brought to exactly there to compare it."""
-    ledger = await replay(source)
+    ledger = Ledger(source.partitions)
+    await replay(source, ledger.apply)
     position, compared = Position(source.ends), 0
     for table in TABLES.values():
         cursor, after = None, None
@@ -64,7 +63,5 @@ async def _advance(
         raise BadInput(
             f"the service is at {end}, which is not in {log.address}: it has another log"
         )
-    async with aclosing(log.read(start, end)) as batches:
-        async for batch in batches:
-            fold_batch(ledger.part(batch.partition), await decode(batch, log.partitions))
+    await replay(source.between(start, end), ledger.apply)
     return end

@@ -24,8 +24,8 @@ from resledger.api import Client
 from resledger.infra.kafka import LocalKafka, fetch_jars
 from resledger.projections import POOLS
 from resledger.projections.fold.arithmetic import total
-from resledger.projections.ledger import TOPOLOGY
 from resledger.schemas import Rusage
+from resledger.schemas.position import TOPOLOGY
 from resledger.streams.log.kafka.topics import DEFAULT_PARTITIONS
 from resledger.streams.simulation.cluster import Workload, simulate
 

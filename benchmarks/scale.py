@@ -36,7 +36,7 @@ from resledger.schemas.events import TYPE_NAMES
 from resledger.schemas.times import HOUR, rfc3339
 from resledger.streams import Producer
 from resledger.streams.log.address import parse_log
-from resledger.streams.log.protocol import open_log
+from resledger.streams.log.open import open_log, open_storage
 from resledger.streams.log.routing import to_messages
 from resledger.streams.simulation.cluster import DEFAULT_START, STEP, Workload, simulate
 
@@ -135,8 +135,8 @@ async def big_checkpoint(log, scratch, events):
         with worker(log, "--checkpoint-every", 3600) as (_, url):
             await caught_up(url, position)
             seconds = time.monotonic() - began
-    async with open_log(parse_log(log)) as opened:
-        size = sum(map(len, (await opened.read_output("checkpoints")).values()))
+    async with open_storage(parse_log(log)) as storage:
+        size = sum(map(len, (await storage.outputs.read_output("checkpoints")).values()))
     yield "a large checkpoint: MB, seconds to restore", size / 1e6, seconds
 
 

@@ -1,21 +1,21 @@
 """Commands for checking a deployment and putting it right."""
 
 import asyncio
-from contextlib import aclosing
 
 import click
 import msgspec
 
 from resledger.cli import options
-from resledger.cli.audit import DRIFT_FOUND
 from resledger.cli.fetch import connect
-from resledger.cli.output import print_rows, printable
+from resledger.cli.output import DRIFT_FOUND, print_rows, printable
+from resledger.cli.process import progress_bar
 from resledger.schemas import avro
 from resledger.schemas.errors import BadInput
 from resledger.schemas.rows import Rejected
 from resledger.streams.log.address import LogAddress, Service, parse_address
-from resledger.streams.log.protocol import open_log
-from resledger.streams.replay.reader import LogSource
+from resledger.streams.log.open import open_log, open_storage
+from resledger.streams.replay.reader import open_log_source
+from resledger.streams.replay.replay import replay
 
 
 def _parse_service(text: str) -> Service:
@@ -48,10 +48,10 @@ def verify(address: LogAddress, service: Service) -> int:
 async def _verify(address: LogAddress, service: Service) -> int:
     from resledger.api.verify import verify
 
-    with options.progress_bar("Replaying") as progress:
-        async with open_log(address) as log, connect(service) as client:
+    with progress_bar("Replaying") as progress:
+        async with open_log_source(address, progress) as source, connect(service) as client:
             await client.tables()  # Fails before the replay if the service is not there.
-            verdict = await verify(LogSource(log, await log.ends(), progress), client)
+            verdict = await verify(source, client)
     if verdict.difference is None:
         click.echo(f"All {verdict.rows:,} rows equal the replay, at position {verdict.position}")
         return 0
@@ -89,8 +89,8 @@ def reset(address: LogAddress) -> None:
 async def _reset(address: LogAddress) -> None:
     async with open_log(address):  # Refuses a log that does not exist, rather than creating it.
         pass
-    async with open_log(address, write=True) as log:
-        await log.discard(["checkpoints", "milestones", "pools", "drift"])
+    async with open_storage(address, write=True) as storage:
+        await storage.outputs.discard(["checkpoints", "milestones", "pools", "drift"])
 
 
 @click.command()
@@ -110,12 +110,12 @@ def rejected(address: LogAddress, form: str) -> None:
 
 
 async def _rejected(address: LogAddress) -> list[Rejected]:
-    with options.progress_bar("Replaying") as progress:
-        async with open_log(address) as log:
+    with progress_bar("Replaying") as progress:
+        async with open_log_source(address, progress) as source:
             # From the log itself, so that the list is whole even if no worker has run.
-            async with aclosing(LogSource(log, await log.ends(), progress).read()) as batches:
-                found = [one async for batch in batches for one in batch.rejected]
-            kept = await log.read_output("rejected")
+            found: list[Rejected] = []
+            await replay(source, lambda batch: found.extend(batch.rejected))
+            kept = await source.outputs.read_output("rejected")
     lines = (value for key, value in kept.items() if key.startswith(b"stdin/"))
     found += [Rejected(**avro.unpack(line)[1]) for line in lines]
     return sorted(found, key=lambda one: (one.received_at, one.log_partition or 0, one.offset))

@@ -9,7 +9,14 @@ import humanize
 
 from resledger.cli import options
 from resledger.cli.fetch import fetch_rows, is_live, query_source, replaying
-from resledger.cli.output import counted, print_json, print_rows, print_table, short_time
+from resledger.cli.output import (
+    DRIFT_FOUND,
+    counted,
+    print_json,
+    print_rows,
+    print_table,
+    short_time,
+)
 from resledger.projections.drift.verdict import Audit, Scope, conclude, tally_tables
 from resledger.projections.ledger import count_rejected
 from resledger.projections.tables.catalog import COUNTS, DRIFT, REPORTS
@@ -19,8 +26,6 @@ from resledger.schemas.times import END_OF_TIME
 from resledger.streams.log.address import Address
 from resledger.streams.replay.auditing import audit as audit_source
 from resledger.streams.replay.replay import Moment, find_bound
-
-DRIFT_FOUND: Final = 3
 
 _MISTAKES: Final[Mapping[Cause, str]] = {
     "tick-while-frozen": "applied a sample of {job} to the frozen pool",

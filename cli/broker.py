@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 import platformdirs
 
-from resledger.cli import options
+from resledger.cli.process import exit_on_sigterm
 from resledger.infra.kafka import LocalKafka
 
 
@@ -28,7 +28,7 @@ def kafka(port: int, data: Path) -> None:
     Example:
       resledger kafka --port 9092 --data ./kafka-data
     """
-    options.exit_on_sigterm()
+    exit_on_sigterm()
     with suppress(KeyboardInterrupt), LocalKafka(data, port) as broker:
         click.echo(f"Kafka is ready at kafka://{broker.server}/NAMESPACE, with its data in {data}")
         broker.wait()

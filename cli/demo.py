@@ -13,9 +13,9 @@ from tempfile import TemporaryDirectory
 
 import click
 
-from resledger.cli import options
 from resledger.cli.audit import print_audit, run_audit
 from resledger.cli.output import print_table
+from resledger.cli.process import exit_on_sigterm
 from resledger.infra.kafka import LocalKafka, free_port
 from resledger.projections.drift.verdict import Scope
 from resledger.projections.tables.catalog import POOLS
@@ -43,7 +43,7 @@ def demo(kafka: bool, serve: bool) -> None:
       resledger demo
       resledger demo --kafka --serve
     """
-    options.exit_on_sigterm()
+    exit_on_sigterm()
     for name in [name for name in os.environ if name.startswith("RESLEDGER_")]:
         del os.environ[name]  # The user's settings and credentials are for their own cluster.
     with TemporaryDirectory(prefix="resledger-demo-") as scratch, ExitStack() as running:

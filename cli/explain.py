@@ -20,7 +20,8 @@ from resledger.streams.log.address import Address, EventsFile, parse_source
 from resledger.streams.replay.auditing import audit
 from resledger.streams.replay.reader import Source
 from resledger.streams.replay.replay import Moment, ReplayBound, find_bound
-from resledger.streams.replay.timeline import Focus, TimelineEntry, read_timeline, reproduce
+from resledger.streams.replay.reproducer import reproduce
+from resledger.streams.replay.timeline import Focus, TimelineEntry, read_timeline
 from resledger.streams.transfer.copy import publish_events
 from resledger.streams.transfer.sinks import FileSink
 

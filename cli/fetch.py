@@ -1,18 +1,19 @@
 """Getting an answer from whatever `--from` names."""
 
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import aclosing, asynccontextmanager
+from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any, Final, TypeGuard
 
 import click
 
 from resledger.cli import options
+from resledger.cli.process import progress_bar
 from resledger.projections.tables.query import Query, R, Table
 from resledger.schemas.events import Event
 from resledger.streams.log.address import Address, Service, parse_address
 from resledger.streams.replay.answer import answer
 from resledger.streams.replay.reader import Source, open_source
-from resledger.streams.replay.replay import Moment, find_bound, read_until
+from resledger.streams.replay.replay import Moment, each_event, find_bound, replay
 
 if TYPE_CHECKING:
     from resledger.api.client import Client
@@ -39,20 +40,14 @@ async def replaying(address: Address) -> AsyncIterator[Source]:
     if isinstance(address, Service):
         async with connect(address) as client:
             address = await client.log_address()
-    with options.progress_bar("Replaying") as progress:
+    with progress_bar("Replaying") as progress:
         async with open_source(address, progress) as source:
             yield source
 
 
 async def feed(address: Address, moment: Moment, apply: Callable[[int, int, Event], None]) -> None:
-    rejected = 0
     async with replaying(address) as source:
-        bound = await find_bound(source, moment)
-        async with aclosing(read_until(source, bound, None)) as batches:
-            async for batch in batches:
-                rejected += len(batch.rejected)
-                for offset, event in batch.events:
-                    apply(batch.partition, offset, event)
+        rejected = await replay(source, each_event(apply), await find_bound(source, moment))
     warn_of_rejected(rejected)
 
 

@@ -23,7 +23,7 @@ from resledger.cli import (
 from resledger.cli.output import PrintableFormatter, printable
 from resledger.infra.kafka import BrokerError
 from resledger.schemas.errors import BadInput, LedgerError
-from resledger.streams.util.tasks import tune_gc
+from resledger.streams.util.process import tune_gc
 
 _INTERRUPTED: Final = 130
 

@@ -13,6 +13,8 @@ import msgspec
 from resledger.schemas.amounts import amount
 from resledger.schemas.rows import EventRef, Explanation
 
+DRIFT_FOUND: Final = 3  # An exit status.
+
 _JSON: Final = msgspec.json.Encoder(decimal_format="number")
 _FORMULA_STARTS: Final = ("=", "+", "-", "@", "\t", "\r", "\n")
 

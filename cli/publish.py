@@ -10,6 +10,7 @@ import click
 
 from resledger.cli import options
 from resledger.cli.output import counted
+from resledger.cli.process import progress_bar, stop_on_signal
 from resledger.schemas.errors import BadInput
 from resledger.schemas.events import Event
 from resledger.schemas.rows import Cause
@@ -17,14 +18,9 @@ from resledger.streams.log.address import EventsFile, Kafka, SourceAddress, pars
 from resledger.streams.replay.reader import FileSource, open_source
 from resledger.streams.simulation import cluster
 from resledger.streams.simulation.faulty_scheduler import DeltaScheduler
-from resledger.streams.transfer.copy import (
-    Published,
-    follow,
-    publish_events,
-    publish_file,
-    publish_log,
-)
+from resledger.streams.transfer.copy import Published, publish_events, publish_file, publish_log
 from resledger.streams.transfer.sinks import Sink, open_sink
+from resledger.streams.transfer.stdin import follow
 
 _FAULTS: Final = [c for c in get_args(Cause) if c not in ("shared-release", "unexplained")]
 _STDIN: Final = EventsFile(None)
@@ -82,13 +78,13 @@ async def _follow(target: SourceAddress, partitions: int | None) -> Published:
     async with open_sink(target, partitions) as sink:
         # A stream of its own: Python aborts at exit if a thread is blocked reading sys.stdin.
         stream = open(0, "rb", closefd=False)  # noqa: SIM115
-        published = await follow(stream, sink, options.stop_on_signal())
+        published = await follow(stream, sink, stop_on_signal())
     _report(published, target, sink)
     return published
 
 
 async def _copy(address: SourceAddress, target: SourceAddress, partitions: int | None) -> None:
-    with options.progress_bar("Reading") as progress:
+    with progress_bar("Reading") as progress:
         async with open_source(address, progress) as source, open_sink(target, partitions) as sink:
             if isinstance(source, FileSource):
                 published = await publish_file(source, sink)

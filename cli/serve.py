@@ -9,9 +9,10 @@ import click
 
 from resledger.cli import options
 from resledger.cli.output import time_log_lines
+from resledger.cli.process import stop_on_signal
+from resledger.projections.shard.shard import is_compiled
 from resledger.streams.log.address import Kafka, LogAddress
-from resledger.streams.log.decode import is_compiled
-from resledger.streams.log.protocol import open_log
+from resledger.streams.log.open import open_storage
 from resledger.streams.util.secrets import api_token
 
 logger = logging.getLogger(__name__)
@@ -72,7 +73,8 @@ def worker(address: LogAddress, partitions: int | None, verbose: bool, **setting
 async def _run(address: LogAddress, partitions: int | None, asked: dict[str, Any]) -> None:
     from resledger.api.access import Access
     from resledger.api.server import add_routes
-    from resledger.streams.worker.run import Settings, claim_port, run_alone
+    from resledger.streams.worker.embedded import run_alone
+    from resledger.streams.worker.run import Settings, claim_port
 
     access = Access.for_host(asked["host"], api_token(), asked.pop("no_auth"))
     settings = Settings(**{**asked, "port": claim_port(asked["host"], asked["port"])})
@@ -81,7 +83,7 @@ async def _run(address: LogAddress, partitions: int | None, asked: dict[str, Any
         from resledger.streams.worker.faust_app import run_in_group as run
     if not is_compiled():
         logger.warning("This is plain Python. Installed with a C compiler, it folds faster.")
-    async with open_log(address, write=True, partitions=partitions) as log:
+    async with open_storage(address, write=True, partitions=partitions) as storage:
         logger.info("Folding %s. The page and the API are at %s", address, settings.url)
-        await run(log, settings, partial(add_routes, access=access), options.stop_on_signal())
+        await run(storage, settings, partial(add_routes, access=access), stop_on_signal())
     logger.info("Stopped.")

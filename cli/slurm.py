@@ -10,6 +10,7 @@ import click
 from resledger.cli import options
 from resledger.cli.fetch import feed
 from resledger.cli.output import print_table, time_log_lines
+from resledger.cli.process import stop_on_signal
 from resledger.cli.publish import to_option, write
 from resledger.schemas.errors import BadInput
 from resledger.schemas.times import HOUR, SECOND, Micros, as_datetime, now
@@ -19,7 +20,7 @@ from resledger.streams.bridges.slurm.sacct_import import ImportPlanner, Runaway
 from resledger.streams.bridges.slurm.snapshot_files import read_snapshot, reading
 from resledger.streams.bridges.slurm.translate import Translator
 from resledger.streams.log.address import EventsFile, Kafka, LogAddress, SourceAddress, parse_log
-from resledger.streams.log.protocol import open_log
+from resledger.streams.log.open import open_log, open_storage
 from resledger.streams.replay.replay import Moment
 from resledger.streams.util.tasks import race
 
@@ -58,7 +59,7 @@ def bridge() -> None:
 )
 @click.option("--polls", type=click.IntRange(1), help="Stop after this many.")
 @options.partitions_option
-def bridge_slurm(target: LogAddress, partitions: int | None, **pace: Any) -> None:
+def bridge_slurm(target: LogAddress, partitions: int | None, **intervals: Any) -> None:
     """Poll Slurm, read-only, and publish what changed, with Slurm's own figures to audit.
 
     \b
@@ -69,8 +70,8 @@ def bridge_slurm(target: LogAddress, partitions: int | None, **pace: Any) -> Non
     time_log_lines()
 
     async def run() -> None:
-        async with open_log(target, write=True, partitions=partitions) as log:
-            await race(Bridge(log, Intervals(**pace)).run(), options.stop_on_signal().wait())
+        async with open_storage(target, write=True, partitions=partitions) as storage:
+            await race(Bridge(storage, Intervals(**intervals)).run(), stop_on_signal().wait())
 
     asyncio.run(run())
 

@@ -1,14 +1,14 @@
 """The shards and topology that one process holds."""
 
 from collections.abc import Iterable
-from typing import Any, Final, Self
+from typing import Any, Self
 
 from resledger.projections.fold.topology import Topology
-from resledger.projections.shard.shard import Shard
+from resledger.projections.shard.shard import Shard, fold_batch
 from resledger.projections.tables.query import Query, R, Table, combine, select
+from resledger.schemas.batch import EventBatch
 from resledger.schemas.events import Event, TopologyEvent, validated
-
-TOPOLOGY: Final = -1  # The topology topic, numbered as if it were a partition of the log.
+from resledger.schemas.position import TOPOLOGY
 
 
 def count_rejected(counts: Iterable[tuple[str, int]]) -> int:
@@ -31,12 +31,15 @@ class Ledger:
     def part(self, partition: int) -> Any:
         return self.topology if partition == TOPOLOGY else self.shards[partition]
 
+    def apply(self, batch: EventBatch) -> None:
+        fold_batch(self.part(batch.partition), batch)
+
     def fold(self, events: Iterable[Event]) -> Self:
         """Apply events as if each were appended to a log of one partition."""
         for event in map(validated, events):
-            part = self.part(TOPOLOGY if isinstance(event, TopologyEvent) else 0)
-            part.apply(part.offset, event)
-            part.offset += 1
+            partition = TOPOLOGY if isinstance(event, TopologyEvent) else 0
+            offset = self.part(partition).offset
+            self.apply(EventBatch(partition, [(offset, event)], [], offset + 1))
         return self
 
     def rows(self, table: Table[R], **where: object) -> list[R]:

@@ -1,7 +1,6 @@
 """Events as JSON objects: read as people write them, written in one spelling."""
 
 import difflib
-import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from decimal import Decimal
@@ -11,6 +10,7 @@ from typing import Any, Final
 import hostlist
 import msgspec
 
+from resledger.schemas.amounts import parse_amount, shown
 from resledger.schemas.errors import BadInput, InvalidEvent
 from resledger.schemas.events import (
     EVENT_TYPES,
@@ -25,8 +25,6 @@ from resledger.schemas.times import micros, rfc3339
 
 _DECODER: Final = msgspec.json.Decoder(float_hook=Decimal)
 _TIME_FIELDS: Final = ("at", "start", "end", "started_at")
-_SIZE: Final = re.compile(r"([-+]?\d{1,40}(?:\.\d{1,20})?) ?(?:([KMGTPE])i?B?|B)?", re.I | re.A)
-_BEYOND_LONG: Final = 2**64
 
 
 def parse_line(line: bytes | str) -> Event:
@@ -65,19 +63,6 @@ def to_json(event: Event) -> dict[str, Any]:
     for samples in fields.get("usage", {}).values():
         samples.update({job: None for job, sample in samples.items() if sample == NOT_MEASURED})
     return _without_nulls(fields)
-
-
-def parse_amount(value: object) -> int:
-    """A whole number, perhaps spelt as a size such as "4G" or "512MiB"."""
-    # A bare "m" is Kubernetes' thousandths as often as it is megabytes, so it is refused.
-    if isinstance(value, str) and (size := _SIZE.fullmatch(value.strip())) and size[0][-1] != "m":
-        value = Decimal(size[1]) * 1024 ** " KMGTPE".index((size[2] or " ").upper())
-    if isinstance(value, int | float | Decimal) and not isinstance(value, bool):
-        # Clamped first, because converting 1e999999 would take minutes.
-        bounded = min(max(value, -_BEYOND_LONG), _BEYOND_LONG)
-        if bounded % 1 == 0:
-            return int(bounded)
-    raise BadInput(f'{_shown(value)} is not a whole number or a size such as "4G"')
 
 
 def with_times(fields: Mapping[str, Any], convert: Callable[[Any], Any]) -> dict[str, Any]:
@@ -124,19 +109,15 @@ def _unknown(what: str, name: str, known: Iterable[str]) -> str:
     return f"unknown {what} {name!r:.60}: {advice}"
 
 
-def _shown(value: object) -> str:
-    return f"{value:.60}" if isinstance(value, Decimal) else f"{value!r:.60}"
-
-
 def _each_value(read: Callable[[Any], Any], mapping: Any) -> dict[Any, Any]:
     if not isinstance(mapping, Mapping):
-        raise BadInput(f"expected an object, got {_shown(mapping)}")
+        raise BadInput(f"expected an object, got {shown(mapping)}")
     return {_name(key): _within(key, read, value) for key, value in mapping.items()}
 
 
 def _each_item(read: Callable[[Any], Any], items: Any) -> list[Any]:
     if not isinstance(items, list | tuple):
-        raise BadInput(f"expected a list, got {_shown(items)}")
+        raise BadInput(f"expected a list, got {shown(items)}")
     return [_within(f"[{index}]", read, item) for index, item in enumerate(items)]
 
 
@@ -147,7 +128,7 @@ def _name(value: Any) -> Any:
 def _held_amount(value: Any) -> int:
     amount = parse_amount(value)
     if not 0 <= amount <= MAX_AMOUNT:
-        raise BadInput(f"{_shown(value)} is outside 0 to 2^53 - 1")
+        raise BadInput(f"{shown(value)} is outside 0 to 2^53 - 1")
     return amount
 
 
@@ -169,7 +150,7 @@ def _workers(value: Any) -> Any:
     try:
         return hostlist.expand_hostlist("".join(value.split()))
     except (hostlist.BadHostlist, RecursionError, ValueError) as error:
-        raise BadInput(f"{_shown(value)} is not a usable host list ({error})") from None
+        raise BadInput(f"{shown(value)} is not a usable host list ({error})") from None
 
 
 _SPELLINGS: Final[Mapping[str, Callable[[Any], Any]]] = {

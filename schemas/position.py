@@ -4,8 +4,9 @@ import re
 from collections.abc import Mapping
 from typing import Final, Self
 
-from resledger.projections.ledger import TOPOLOGY
 from resledger.schemas.errors import BadInput
+
+TOPOLOGY: Final = -1  # The topology topic, numbered as if it were a partition of the log.
 
 _PART: Final = re.compile(r"(topology|[0-9]{1,9}):([0-9]{1,19})")
 

@@ -11,7 +11,8 @@ from resledger.schemas.json_form import from_json
 from resledger.schemas.position import Position
 from resledger.schemas.times import now
 from resledger.streams.log.address import parse_log
-from resledger.streams.log.protocol import Log, Message, open_log
+from resledger.streams.log.open import open_log
+from resledger.streams.log.protocol import Log, Message
 from resledger.streams.log.routing import to_messages
 
 

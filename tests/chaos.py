@@ -24,15 +24,15 @@ from resledger.api import Client
 from resledger.api.verify import verify
 from resledger.infra.kafka import LocalKafka
 from resledger.projections import DRIFT, JOBS, POOLS, Ledger
-from resledger.projections.ledger import TOPOLOGY
 from resledger.projections.tables.query import select
 from resledger.schemas import LedgerError, avro
+from resledger.schemas.position import TOPOLOGY
 from resledger.streams import Position, Producer
 from resledger.streams.log.address import parse_log
 from resledger.streams.log.kafka.topics import admin_client
-from resledger.streams.log.protocol import open_log
+from resledger.streams.log.open import open_storage
 from resledger.streams.log.routing import partition_of
-from resledger.streams.replay.reader import LogSource
+from resledger.streams.replay.reader import open_log_source
 from resledger.streams.simulation.cluster import STEP, simulate
 from resledger.streams.simulation.faulty_scheduler import DeltaScheduler
 
@@ -135,9 +135,11 @@ class Chaos:
         keys = [
             k for k in await output(self.log, "checkpoints") if k.startswith(b"%d/" % partition)
         ]
-        async with open_log(parse_log(self.log), write=True) as log:
+        async with open_storage(parse_log(self.log), write=True) as storage:
             some = sorted(keys)[-self.random.choice([1, 2, 4]) :]
-            await log.emit("checkpoints", [(partition, key, b"rubbish") for key in some[::2]])
+            await storage.outputs.emit(
+                "checkpoints", [(partition, key, b"rubbish") for key in some[::2]]
+            )
         self.launch()
 
     async def recover(self):
@@ -213,8 +215,7 @@ class Chaos:
                 for task in traffic:
                     task.cancel()
         await self.recover()
-        async with open_log(parse_log(self.log)) as log:
-            source = LogSource(log, await log.ends())
+        async with open_log_source(parse_log(self.log)) as source:
             for worker in self.fleet:
                 async with Client(worker.url) as client:
                     assert (await verify(source, client)).difference is None

@@ -11,7 +11,7 @@ from pathlib import Path
 from resledger.infra.kafka import free_port
 from resledger.schemas import from_json
 from resledger.streams.log.address import parse_log
-from resledger.streams.log.protocol import open_log
+from resledger.streams.log.open import open_storage
 
 RESLEDGER = [sys.executable, "-m", "resledger.cli"]
 ROOT = Path(__file__).parent.parent
@@ -65,8 +65,8 @@ def _cut(key, value, wanted):
 
 
 async def output(log, name):
-    async with open_log(parse_log(log)) as opened:
-        return await opened.read_output(name)
+    async with open_storage(parse_log(log)) as storage:
+        return await storage.outputs.read_output(name)
 
 
 async def eventually(check, seconds=60):

@@ -10,11 +10,12 @@ import termios
 import pytest
 
 from resledger.projections import JOBS
+from resledger.projections.ledger import Ledger
 from resledger.schemas import to_json
 from resledger.streams import Producer
 from resledger.streams.log.address import parse_log
 from resledger.streams.log.kafka.topics import admin_client
-from resledger.streams.log.protocol import open_log
+from resledger.streams.log.open import open_log
 from resledger.streams.replay.reader import open_source
 from resledger.streams.replay.replay import replay
 
@@ -67,7 +68,8 @@ async def test_a_replay_joins_no_group_and_stops_at_the_end_that_it_saw(kafka_lo
         await producer.publish(event("job_started", 1, job="a", reserved={}))
         async with open_source(parse_log(kafka_log)) as source:
             await producer.publish(event("job_started", 2, job="b", reserved={}))
-            assert [row.job for row in (await replay(source)).rows(JOBS)] == ["a"]
+            await replay(source, (ledger := Ledger(source.partitions)).apply)
+            assert [row.job for row in ledger.rows(JOBS)] == ["a"]
         assert set(await admin.list_consumer_groups()) <= set(groups)
 
 

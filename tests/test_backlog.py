@@ -5,11 +5,12 @@ import asyncio
 import pytest
 
 from resledger.streams import Producer
+from resledger.streams.checkpoints.store import OutputCheckpointStore
 from resledger.streams.log.address import parse_log
-from resledger.streams.log.protocol import RecordBatch, open_log
+from resledger.streams.log.open import open_storage
+from resledger.streams.log.protocol import RecordBatch
 from resledger.streams.worker.backlog import Backlog
 from resledger.streams.worker.owned_shards import OwnedShards
-from resledger.streams.worker.run import OutputCheckpointStore
 
 from support import event
 
@@ -28,11 +29,11 @@ async def test_a_query_does_not_wait_for_the_backlog_of_another_partition(kafka_
     events = [event("job_started", 1, f"n{n}", job="a", reserved={}) for n in range(1000)]
     async with Producer(kafka_log, partitions=2) as producer:
         ends = await producer.publish(*events)
-    async with open_log(parse_log(kafka_log)) as log:
-        owned, backlog = OwnedShards(log), Backlog()
-        await owned.adopt([0, 1], OutputCheckpointStore(log))
+    async with open_storage(parse_log(kafka_log)) as storage:
+        owned, backlog = OwnedShards(storage), Backlog()
+        await owned.adopt([0, 1], OutputCheckpointStore(storage.outputs))
         for partition in 0, 1:
-            async for batch in log.read({partition: 0}, ends):
+            async for batch in storage.log.read({partition: 0}, ends):
                 for piece in batch.pieces():
                     await backlog.put(piece)
 

@@ -16,7 +16,7 @@ from resledger.schemas import avro, to_json
 from resledger.streams import Producer
 from resledger.streams.log.address import parse_log
 from resledger.streams.log.kafka.topics import admin_client
-from resledger.streams.log.protocol import open_log
+from resledger.streams.log.open import open_log
 
 from chaos import FAULTS, run_chaos
 from support import RESLEDGER, SCENARIOS, ask, event, eventually, output, run

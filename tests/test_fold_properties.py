@@ -5,12 +5,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from resledger.projections import JOBS, POOLS, ROUNDS, Ledger
-from resledger.projections.ledger import TOPOLOGY
+from resledger.projections.shard.shard import fold_batch
 from resledger.projections.tables.catalog import TABLES
 from resledger.schemas import now
+from resledger.schemas.position import TOPOLOGY
 from resledger.streams.checkpoints import codec
 from resledger.streams.checkpoints.time_index import TimeIndex
-from resledger.streams.log.decode import decode_batch, fold_batch
+from resledger.streams.log.decode import decode_batch
 from resledger.streams.log.protocol import RecordBatch
 from resledger.streams.log.routing import to_messages
 

@@ -3,7 +3,7 @@ import re
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
-from resledger.projections.ledger import TOPOLOGY
+from resledger.schemas.position import TOPOLOGY
 from resledger.streams import Producer
 from resledger.streams.log.address import parse_log
 from resledger.streams.log.kafka.topics import admin_client

@@ -22,7 +22,7 @@ from resledger.projections import COUNTS, POOLS
 from resledger.schemas import Unavailable
 from resledger.streams import Producer
 from resledger.streams.log.address import parse_log
-from resledger.streams.log.protocol import open_log
+from resledger.streams.log.open import open_log
 
 from support import ROOT, ask, event, output, run
 

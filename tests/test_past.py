@@ -13,14 +13,14 @@ from resledger.api import Client
 from resledger.projections import JOBS, POOLS
 from resledger.projections.shard.shard import Shard
 from resledger.schemas import JobFinished, JobStarted, Round
+from resledger.schemas.batch import EventBatch
 from resledger.streams import Producer
 from resledger.streams.checkpoints import codec
 from resledger.streams.checkpoints.retained import Milestones
 from resledger.streams.checkpoints.time_index import TimeIndex
 from resledger.streams.log.address import parse_log
-from resledger.streams.log.decode import EventBatch
 from resledger.streams.log.kafka import topics
-from resledger.streams.log.protocol import open_log
+from resledger.streams.log.open import open_log, open_storage
 from resledger.streams.replay.answer import answer
 from resledger.streams.replay.reader import open_source
 from resledger.streams.replay.replay import Moment
@@ -72,8 +72,8 @@ async def test_the_past_is_answered_from_milestones_as_it_is_from_offset_0(log, 
     quick = await jobs_at(log, MOMENTS)
     assert all("late" in {job.worker for job in rows} for rows, _ in quick[:4])
     assert len(await output(log, "milestones")) == 3
-    async with open_log(parse_log(log), write=True) as opened:
-        await opened.discard(["milestones"])
+    async with open_storage(parse_log(log), write=True) as storage:
+        await storage.outputs.discard(["milestones"])
     assert await jobs_at(log, MOMENTS) == quick  # Their manifests are left, and passed over.
     run("reset", "--from", log)
     assert await jobs_at(log, MOMENTS) == quick
@@ -136,10 +136,10 @@ class MemoryStore(dict):
 async def test_milestones_stay_few_and_evenly_spread_as_the_log_grows(embedded_log):
     store, shard, milestones = MemoryStore(), Shard(), Milestones(0)
     present = codec.Checkpoint(shard, 1, codec.RecordFingerprint(0, 0), TimeIndex())
-    async with open_log(parse_log(embedded_log), write=True) as log:
+    async with open_storage(parse_log(embedded_log), write=True) as storage:
         for shard.offset in range(0, 100_000_000, 25_000):
             await milestones.take_if_due(present, shard.offset)
-            await milestones.write(log, store)
+            await milestones.write(storage.outputs, store)
     kept = {key: value for key, value in store.items() if value}
     offsets = sorted(manifest.offset for manifest in codec.manifests(0, kept))
     assert len(await output(embedded_log, "milestones")) == len(offsets) <= 101

@@ -13,7 +13,7 @@ from resledger.schemas import InvalidEvent, JobFinished, avro, now, to_json
 from resledger.schemas.times import HOUR
 from resledger.streams import Producer
 from resledger.streams.log.address import parse_log
-from resledger.streams.log.protocol import open_log
+from resledger.streams.log.open import open_log, open_storage
 
 from support import RESLEDGER, SCENARIOS, ask, event, eventually, run
 
@@ -105,9 +105,10 @@ async def test_standard_input_is_followed_and_a_bad_line_set_aside(log, ending):
         assert publisher.wait(30) == 2
         (complaint,) = publisher.stderr.read().splitlines()
     assert complaint.startswith("Line 2: expected one JSON object")
-    async with open_log(parse_log(log)) as opened:
+    async with open_storage(parse_log(log)) as storage:
         (kept,) = [
-            avro.unpack(value)[1] for value in (await opened.read_output("rejected")).values()
+            avro.unpack(value)[1]
+            for value in (await storage.outputs.read_output("rejected")).values()
         ]
     assert (kept["source"], kept["offset"], kept["value"]) == ("stdin", 2, b"oops\n")
 

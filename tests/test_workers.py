@@ -9,13 +9,13 @@ import pytest
 
 from resledger.api import Client
 from resledger.projections import COUNTS, POOLS, ROUNDS
-from resledger.projections.ledger import TOPOLOGY
 from resledger.schemas import Round, Unavailable, avro, encode, now
+from resledger.schemas.position import TOPOLOGY
 from resledger.schemas.times import HOUR
 from resledger.streams import Producer
 from resledger.streams.log.address import parse_log
 from resledger.streams.log.files import json_line
-from resledger.streams.log.protocol import open_log
+from resledger.streams.log.open import open_log, open_storage
 from resledger.streams.log.routing import partition_of
 from resledger.streams.simulation.cluster import Workload, simulate
 
@@ -63,8 +63,8 @@ async def test_sigterm_saves_a_checkpoint_and_a_damaged_one_is_passed_over(log, 
     assert f"restored at offset {ends[1]}." in worker.output
     keys = sorted(await output(log, "checkpoints"))
     assert [int(key.split(b"/")[1]) for key in keys] == [ends[1], ends[1], ends[2], ends[2]]
-    async with open_log(parse_log(log), write=True) as opened:
-        await opened.emit("checkpoints", [(0, keys[2], b"rubbish")])
+    async with open_storage(parse_log(log), write=True) as storage:
+        await storage.outputs.emit("checkpoints", [(0, keys[2], b"rubbish")])
     worker = workers.start(log)
     assert "it is damaged" in worker.output
     assert f"restored at offset {ends[1]}." in worker.output

@@ -5,7 +5,7 @@ from dataclasses import fields
 from typing import Final
 
 from resledger.projections.fold.facts import Hold, Job, Worker
-from resledger.projections.shard.state import SavedFacts, SavedJob
+from resledger.projections.fold.saved import SavedFacts, SavedJob
 
 _FACTS: Final = [field.name for field in fields(Worker) if field.name != "jobs"]
 

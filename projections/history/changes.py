@@ -7,8 +7,8 @@ from typing import Final
 
 import hostlist
 
-from resledger.projections.fold.rebuild import Rebuild
 from resledger.projections.fold.topology import Topology, subject
+from resledger.projections.fold.tracker import FactTracker
 from resledger.schemas.amounts import amount
 from resledger.schemas.events import (
     Event,
@@ -33,7 +33,7 @@ class ChangeLog:
         self.rows: list[ChangeRow] = []
         self._period = range(since, until)
         self._topology = Topology()
-        self._workers: dict[int, Rebuild] = defaultdict(Rebuild)
+        self._workers: dict[int, FactTracker] = defaultdict(FactTracker)
         self._present: dict[tuple[str, str], Aspects] = {}
 
     def apply(self, partition: int, offset: int, event: Event) -> None:
@@ -42,9 +42,9 @@ class ChangeLog:
             if not self._topology.apply(offset, event):
                 self._compare(event.at, subject(event), _definition(event))
         elif isinstance(event, Round):
-            facts.derive(event.at)
+            facts.forget_removed(event.at)
         elif not facts.apply(offset, event) and isinstance(event, WorkerDeclared | WorkerStatus):
-            worker, aspects = facts.workers[event.worker].worker, None
+            worker, aspects = facts.workers[event.worker], None
             if worker.declared and worker.status != "REMOVED":
                 aspects = _devices(worker.devices.items())
                 aspects |= {name: amount(name, size) for name, size in worker.capacity.items()}

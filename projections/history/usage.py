@@ -11,7 +11,7 @@ from decimal import Decimal
 from typing import Final, Literal, NamedTuple
 
 from resledger.projections.fold.facts import NEVER, Job, Worker
-from resledger.projections.fold.rebuild import Rebuild
+from resledger.projections.fold.tracker import FactTracker
 from resledger.schemas.errors import BadInput
 from resledger.schemas.events import (
     Event,
@@ -58,7 +58,7 @@ class _MeteredRun(NamedTuple):
 class UsageMeter:
     def __init__(self, period: Period) -> None:
         self._period = period
-        self._facts: dict[int, Rebuild] = defaultdict(Rebuild)
+        self._facts: dict[int, FactTracker] = defaultdict(FactTracker)
         self._runs: dict[str, dict[str, _MeteredRun]] = defaultdict(dict)
         self._lost_at: dict[tuple[str, str], int] = {}
         self._latest = 0
@@ -71,9 +71,9 @@ class UsageMeter:
         self._latest = max(self._latest, event.at)
         facts = self._facts[partition]
         if isinstance(event, Round):
-            facts.derive(event.at)
+            facts.forget_removed(event.at)
         elif isinstance(event, WorkerEvent) and not facts.apply(offset, event):
-            worker, runs = facts.workers[event.worker].worker, self._runs[event.worker]
+            worker, runs = facts.workers[event.worker], self._runs[event.worker]
             for job in _affected(event, worker, runs):
                 self._update(event, job, worker.jobs.get(job), runs)
 

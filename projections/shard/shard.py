@@ -1,9 +1,11 @@
 """Everything derived from one partition of the log: the live fold, checked by the rebuild."""
 
 from collections import Counter, deque
+from collections.abc import Callable
 from dataclasses import fields
 from datetime import datetime
-from typing import Final, cast, final
+from types import FunctionType
+from typing import Any, Final, cast, final
 
 from resledger.projections.drift.detector import Drift
 from resledger.projections.fold import rules, serialize
@@ -12,6 +14,9 @@ from resledger.projections.fold.facts import NEVER, Worker
 from resledger.projections.fold.log_point import LogPoint
 from resledger.projections.fold.pool import Pool
 from resledger.projections.fold.rebuild import Rebuild, RebuiltWorker
+from resledger.projections.fold.rules import Refusal
+from resledger.projections.fold.topology import Topology
+from resledger.schemas.batch import EventBatch
 from resledger.schemas.events import Round, Rusage, WorkerEvent
 from resledger.schemas.rows import FindingRow, RoundRow
 from resledger.schemas.times import as_datetime
@@ -146,3 +151,21 @@ def _describe(pool: Pool, rebuilt: RebuiltWorker) -> tuple[str, list[str], str]:
 
 def _errors(figure: str, differences: dict[str, int]) -> list[str]:
     return [f"{figure} {name} was off by {by:+}" for name, by in sorted(differences.items())]
+
+
+def fold_batch(part: Shard | Topology, batch: EventBatch) -> int:
+    """Fold a batch, and return how many of its events were applied."""
+    if batch.events and batch.events[0][0] < part.offset:
+        raise AssertionError(f"offset {batch.events[0][0]} of {batch.partition} is already folded")
+    apply: Callable[[int, Any], Refusal] = part.apply  # Decoding checked each event's place.
+    applied = 0
+    for offset, event in batch.events:
+        applied += apply(offset, event) is None
+    for rejected in batch.rejected:
+        part.counts[f"rejected-{rejected.reason}"] += 1
+    part.offset = batch.end
+    return applied
+
+
+def is_compiled() -> bool:
+    return not isinstance(fold_batch, FunctionType)

@@ -1,39 +1,20 @@
-"""A shard's state as plain values, which is what a checkpoint holds. `snapshot` converts."""
+"""A shard's state as plain values, which is what a checkpoint holds."""
 
+from collections.abc import Iterator
+
+import msgspec
 from msgspec import Struct
 
+from resledger.projections.drift.detector import Watch
 from resledger.projections.drift.evidence import Gauge, Trail
-from resledger.projections.fold.log_point import LogPoint, Loss
-from resledger.schemas.events import Status
+from resledger.projections.fold import serialize
+from resledger.projections.fold.arithmetic import sum_jobs
+from resledger.projections.fold.log_point import LogPoint
+from resledger.projections.fold.pool import Pool
+from resledger.projections.fold.rebuild import RebuiltWorker
+from resledger.projections.fold.saved import SavedFacts
+from resledger.projections.shard.shard import Shard
 from resledger.schemas.rows import Episode, FindingRow, RoundRow
-
-SavedHold = tuple[str, int, int]  # The resource, the reservation and the sample.
-SavedJob = tuple[
-    tuple[int, int],  # Its start and its last change.
-    tuple[int, int],  # The offset and time at which it was placed.
-    tuple[str | None, str | None, str | None],  # Its account, user and partition.
-    dict[str, tuple[str, ...]] | None,
-    list[SavedHold],
-]
-
-
-class SavedFacts(Struct, gc=False, array_like=True):
-    """The fields of a `Worker`."""
-
-    status: Status
-    capacity: dict[str, int]
-    devices: dict[str, tuple[str, ...]]
-    jobs: dict[str, SavedJob]
-    ends: dict[str, int]
-    latest_at: int
-    declared_at: int
-    status_at: int
-    resynced_at: int
-    reported_at: dict[str, int]
-    frozen_since: LogPoint | None
-    declared: LogPoint | None
-    lost: dict[str, Loss]
-    adopted: dict[str, LogPoint]
 
 
 class SavedWorker(Struct, gc=False, array_like=True):
@@ -51,3 +32,41 @@ class SavedShard(Struct):
     findings: list[FindingRow]
     episodes: list[Episode]
     unpublished: list[str]  # The workers whose rows are.
+
+
+def save_shard(shard: Shard) -> bytes:
+    """JSON lines: one for the shard, and then one for each worker."""
+    return b"\n".join([msgspec.json.encode(line) for line in _lines(shard)])
+
+
+def _lines(shard: Shard) -> Iterator[SavedShard | SavedWorker]:
+    rounds, episodes = list(shard.rounds.values()), list(shard.drift.ended)
+    yield SavedShard(shard.counts, rounds, list(shard.findings), episodes, sorted(shard.touched))
+    for name, rebuilt in shard.rebuild.workers.items():
+        watch = shard.drift.watches.get(name) or Watch(Trail(), [])
+        yield SavedWorker(
+            name,
+            serialize.save(rebuilt.worker),
+            rebuilt.in_use if rebuilt.worker.frozen else {},
+            shard.overloads.get(name, {}),
+            watch.trail,
+            watch.gauges,
+        )
+
+
+def restore_shard(partition: int, lines: Iterator[bytes]) -> Shard:
+    shard, header = Shard(partition), msgspec.json.decode(next(lines), type=SavedShard)
+    shard.counts.update(header.counts)
+    shard.rounds.update({(row.at, row.round): row for row in header.rounds})
+    shard.findings.extend(header.findings)
+    shard.drift.ended.extend(header.episodes)
+    shard.touched.update(header.unpublished)
+    for saved in map(msgspec.json.Decoder(SavedWorker).decode, lines):
+        rebuilt, live = serialize.restore(saved.facts), serialize.restore(saved.facts)
+        in_use = saved.frozen_pool if live.frozen else sum_jobs(live).charged
+        shard.rebuild.workers[saved.name] = RebuiltWorker(rebuilt, in_use)
+        shard.pools[saved.name] = Pool(live, in_use, shard.counts)
+        shard.drift.watches[saved.name] = Watch(saved.trail, saved.gauges)
+        if saved.overloads:
+            shard.overloads[saved.name] = saved.overloads
+    return shard

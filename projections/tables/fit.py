@@ -9,9 +9,8 @@ from resledger.projections.fold.pool import Pool
 from resledger.projections.fold.topology import Definitions, Topology, admits
 from resledger.projections.shard.shard import Shard
 from resledger.projections.tables.query import Query, Table
-from resledger.schemas.amounts import amount
+from resledger.schemas.amounts import amount, parse_amount
 from resledger.schemas.errors import BadInput
-from resledger.schemas.json_form import parse_amount
 from resledger.schemas.rows import FitRow
 
 

@@ -12,20 +12,14 @@ import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import aclosing, suppress
 from io import BytesIO
-from typing import Final, NamedTuple, Protocol
+from typing import Final, NamedTuple
 
 import msgspec
 from cramjam import zstd
 from msgspec.structs import asdict
 
-from resledger.projections.drift.detector import Watch
-from resledger.projections.drift.evidence import Trail
-from resledger.projections.fold import serialize
-from resledger.projections.fold.arithmetic import sum_jobs
-from resledger.projections.fold.pool import Pool
-from resledger.projections.fold.rebuild import RebuiltWorker
 from resledger.projections.shard.shard import Shard
-from resledger.projections.shard.state import SavedShard, SavedWorker
+from resledger.projections.shard.state import restore_shard, save_shard
 from resledger.schemas import avro
 from resledger.schemas.errors import InvalidEvent
 from resledger.streams.checkpoints.time_index import IndexBlock, TimeIndex
@@ -49,17 +43,6 @@ class RecordFingerprint(NamedTuple):
     @classmethod
     def of(cls, record: Record) -> "RecordFingerprint":
         return cls(record.offset, zlib.crc32(b"%d %b" % (record.timestamp, record.value or b"")))
-
-
-class CheckpointStore(Protocol):
-    """Where checkpoints are kept."""
-
-    async def get(self, partition: int) -> dict[bytes, bytes]: ...
-
-    def release(self, partition: int) -> None:
-        """The partition is restored, so its records need not stay in memory."""
-
-    async def put(self, partition: int, records: Mapping[bytes, bytes | None]) -> None: ...
 
 
 class Checkpoint(NamedTuple):
@@ -132,8 +115,7 @@ def save(checkpoint: Checkpoint) -> dict[bytes, bytes]:
 
 def pack(checkpoint: Checkpoint) -> tuple[Manifest, dict[bytes, bytes]]:
     shard = checkpoint.shard
-    lines = b"\n".join([msgspec.json.encode(line) for line in _lines(shard)])
-    whole = bytes(zstd.compress(lines, level=1))
+    whole = bytes(zstd.compress(save_shard(shard), level=1))
     chunks = [whole[at : at + _CHUNK_BYTES] for at in range(0, len(whole), _CHUNK_BYTES)]
     manifest = Manifest(
         FORMAT,
@@ -175,7 +157,7 @@ def unpack(partition: int, manifest: Manifest, chunks: Mapping[bytes, bytes]) ->
     whole = b"".join(chunks.get(key, b"") for key in chunk_keys(partition, manifest))
     if hashlib.sha256(whole).digest() == manifest.sha256:
         with suppress(msgspec.DecodeError):
-            shard = _restore(partition, BytesIO(zstd.decompress(whole)))
+            shard = restore_shard(partition, BytesIO(zstd.decompress(whole)))
             shard.offset, shard.latest_at = manifest.offset, manifest.latest_at
             return shard
     _pass_over(manifest_key(partition, manifest), "is damaged")
@@ -201,36 +183,3 @@ async def foreign(
             if one.records
         }
     return [partition for partition, mark in marks.items() if found.get(partition) != mark]
-
-
-def _lines(shard: Shard) -> Iterator[SavedShard | SavedWorker]:
-    rounds, episodes = list(shard.rounds.values()), list(shard.drift.ended)
-    yield SavedShard(shard.counts, rounds, list(shard.findings), episodes, sorted(shard.touched))
-    for name, rebuilt in shard.rebuild.workers.items():
-        watch = shard.drift.watches.get(name) or Watch(Trail(), [])
-        yield SavedWorker(
-            name,
-            serialize.save(rebuilt.worker),
-            rebuilt.in_use if rebuilt.worker.frozen else {},
-            shard.overloads.get(name, {}),
-            watch.trail,
-            watch.gauges,
-        )
-
-
-def _restore(partition: int, lines: Iterator[bytes]) -> Shard:
-    shard, header = Shard(partition), msgspec.json.decode(next(lines), type=SavedShard)
-    shard.counts.update(header.counts)
-    shard.rounds.update({(row.at, row.round): row for row in header.rounds})
-    shard.findings.extend(header.findings)
-    shard.drift.ended.extend(header.episodes)
-    shard.touched.update(header.unpublished)
-    for saved in map(msgspec.json.Decoder(SavedWorker).decode, lines):
-        rebuilt, live = serialize.restore(saved.facts), serialize.restore(saved.facts)
-        in_use = saved.frozen_pool if live.frozen else sum_jobs(live).charged
-        shard.rebuild.workers[saved.name] = RebuiltWorker(rebuilt, in_use)
-        shard.pools[saved.name] = Pool(live, in_use, shard.counts)
-        shard.drift.watches[saved.name] = Watch(saved.trail, saved.gauges)
-        if saved.overloads:
-            shard.overloads[saved.name] = saved.overloads
-    return shard

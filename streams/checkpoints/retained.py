@@ -9,8 +9,9 @@ from collections.abc import Mapping
 from typing import Final
 
 from resledger.streams.checkpoints import codec
-from resledger.streams.checkpoints.codec import Checkpoint, CheckpointStore, Manifest
-from resledger.streams.log.protocol import Log
+from resledger.streams.checkpoints.codec import Checkpoint, Manifest
+from resledger.streams.checkpoints.store import CheckpointStore
+from resledger.streams.log.protocol import OutputStore
 
 _PER_LOG: Final = 50  # So a query folds about a fiftieth of the log. Up to 100 are kept.
 _LEAST_RECORDS: Final = 30_000  # Fewer are folded before a milestone could be fetched.
@@ -46,7 +47,7 @@ class Milestones:
             self._unwritten.append(await asyncio.to_thread(codec.pack, present))
             self._latest = shard.offset
 
-    async def write(self, log: Log, store: CheckpointStore) -> None:
+    async def write(self, outputs: OutputStore, store: CheckpointStore) -> None:
         """Write the new ones, and delete those that have come to lie too close together."""
         partition = self._partition
         while self._unwritten:
@@ -54,7 +55,7 @@ class Milestones:
             crowded = self._crowded()
             gone = [key for one in crowded for key in codec.chunk_keys(partition, one)]
             records = {**dict.fromkeys(gone), **chunks}
-            ends = await log.emit("milestones", [(partition, *one) for one in records.items()])
+            ends = await outputs.emit("milestones", [(partition, *one) for one in records.items()])
             manifest.stored_until = ends.get(partition, 0)
             forgotten = dict.fromkeys(codec.manifest_key(partition, one) for one in crowded)
             await store.put(partition, forgotten | codec.manifest_record(partition, manifest))

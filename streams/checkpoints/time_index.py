@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Final, final
 
+from resledger.schemas.batch import EventBatch
 from resledger.schemas.events import MAX_LONG, MIN_LONG, Round
-from resledger.streams.log.decode import EventBatch
 
 IndexBlock = tuple[int, int, int]  # Its earliest time, and its least and greatest round number.
 

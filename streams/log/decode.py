@@ -1,14 +1,9 @@
 """The path of every record that is read: decoded or rejected, and then folded."""
 
-from collections.abc import Callable, Collection
-from types import FunctionType
-from typing import Any, NamedTuple
+from collections.abc import Collection
 
-from resledger.projections.fold.rules import Refusal
-from resledger.projections.fold.topology import Topology
-from resledger.projections.ledger import TOPOLOGY
-from resledger.projections.shard.shard import Shard
 from resledger.schemas import avro, bulk_decode
+from resledger.schemas.batch import EventBatch
 from resledger.schemas.errors import InvalidEvent
 from resledger.schemas.events import (
     TYPE_NAMES,
@@ -16,20 +11,12 @@ from resledger.schemas.events import (
     Round,
     check_date,
 )
+from resledger.schemas.position import TOPOLOGY
 from resledger.schemas.rows import Rejected
 from resledger.schemas.times import as_datetime
 from resledger.streams.log import schema_registry
 from resledger.streams.log.protocol import Record, RecordBatch
 from resledger.streams.log.routing import partition_of
-
-
-class EventBatch(NamedTuple):
-    """A stretch of one partition: its events with their offsets, and what was not an event."""
-
-    partition: int
-    events: list[tuple[int, Event]]
-    rejected: list[Rejected]
-    end: int
 
 
 async def decode(
@@ -114,20 +101,3 @@ def _rejection(record: Record, partition: int, error: InvalidEvent) -> Rejected:
         record.key,
         record.value,
     )
-
-
-def fold_batch(part: Shard | Topology, batch: EventBatch) -> int:
-    """Fold a batch, and return how many of its events were applied."""
-    if batch.events and batch.events[0][0] < part.offset:
-        raise AssertionError(f"offset {batch.events[0][0]} of {batch.partition} is already folded")
-    apply: Callable[[int, Any], Refusal] = part.apply  # Decoding checked each event's place.
-    applied = 0
-    for offset, event in batch.events:
-        applied += apply(offset, event) is None
-    part.counts.update(f"rejected-{rejected.reason}" for rejected in batch.rejected)
-    part.offset = batch.end
-    return applied
-
-
-def is_compiled() -> bool:
-    return not isinstance(fold_batch, FunctionType)

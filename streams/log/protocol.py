@@ -1,13 +1,12 @@
-"""What the rest of the ledger needs from a log, be it Kafka or SQLite."""
+"""What the rest of the ledger needs from its storage, be it Kafka or SQLite."""
 
 from bisect import bisect_left
 from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
 from itertools import accumulate
 from typing import Final, Literal, NamedTuple, Protocol
 
 from resledger.schemas.position import Position
-from resledger.streams.log.address import Embedded, LogAddress
+from resledger.streams.log.address import LogAddress
 
 # The topics that workers write. Each keeps the latest value of a key.
 Output = Literal["pools", "drift", "rejected", "checkpoints", "milestones"]
@@ -49,6 +48,8 @@ Message = tuple[int, bytes | None, bytes | None]  # Partition, key and value.
 
 
 class Log(Protocol):
+    """The records of events, in order, which are only ever appended to."""
+
     address: LogAddress
     partitions: int
 
@@ -63,11 +64,18 @@ class Log(Protocol):
     async def append(self, messages: Sequence[Message]) -> Position:
         """Append in order, and return once the messages are durable."""
 
+
+class OutputStore(Protocol):
+    """What stream workers derive from a log, kept beside it."""
+
     async def emit(self, output: Output, messages: Sequence[Message]) -> Position:
         """Write to an output. A message with no value deletes its key."""
 
     async def claim(self, partition: int) -> None:
         """Become the one writer of a partition's rows, unless this already is."""
+
+    async def drop_claims(self) -> None:
+        """Give up every claim, so that the next one fences whoever wrote meanwhile."""
 
     async def emit_claimed(
         self, partition: int, outputs: Mapping[Output, Sequence[Message]]
@@ -88,15 +96,8 @@ class Log(Protocol):
         """Empty these outputs, unless a worker is running."""
 
 
-def open_log(
-    address: LogAddress, *, write: bool = False, partitions: int | None = None
-) -> AbstractAsyncContextManager[Log]:
-    """Open a log. To `write` also creates it, with `partitions` if it is on Kafka."""
-    # Imported late, so that reading a file does not wait for a Kafka client to load.
-    if isinstance(address, Embedded):
-        from resledger.streams.log.sqlite.log import open_embedded
+class Storage(NamedTuple):
+    """A Kafka namespace, or an embedded log's file."""
 
-        return open_embedded(address, write)
-    from resledger.streams.log.kafka.log import open_kafka
-
-    return open_kafka(address, write, partitions)
+    log: Log
+    outputs: OutputStore

@@ -6,7 +6,6 @@ from functools import lru_cache
 
 from msgspec.structs import replace
 
-from resledger.projections.ledger import TOPOLOGY
 from resledger.schemas import avro
 from resledger.schemas.errors import InvalidEvent
 from resledger.schemas.events import (
@@ -17,6 +16,7 @@ from resledger.schemas.events import (
     Rusage,
     TopologyEvent,
 )
+from resledger.schemas.position import TOPOLOGY
 from resledger.streams.log.protocol import Message
 
 logger = logging.getLogger(__name__)

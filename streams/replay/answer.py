@@ -28,6 +28,9 @@ async def _select(
         shards = await restore_shards(source, bound.at, bound.stops)
         ledger.shards.update(shards)
         source = source.only(source.share, {p: shard.offset for p, shard in shards.items()})
-    await replay(source, bound, None if query.only_worker is None else [query.only_worker], ledger)
+    workers = None if query.only_worker is None else [query.only_worker]
+    await replay(source, ledger.apply, bound, workers)
+    if bound.at is not None:
+        ledger.topology.clock = bound.at
     selected = select(query, ledger.shards.values(), ledger.topology)
     return (selected, ledger.topology), ledger.rejected

@@ -48,7 +48,7 @@ async def _tally(
     tally, ledger = Tally(scope), Ledger(source.partitions)
     for shard in ledger.shards.values():
         tally.follow(shard.drift, clues)
-    await replay(source, bound, workers, ledger)
+    await replay(source, ledger.apply, bound, workers)
     for shard in ledger.shards.values():
         tally.close(shard.drift)
     return tally, ledger

@@ -8,13 +8,12 @@ import sys
 from collections.abc import Awaitable, Callable
 from typing import Final, TypeVar
 
-from resledger.projections.ledger import TOPOLOGY
-from resledger.schemas.position import Position
+from resledger.schemas.position import TOPOLOGY, Position
 from resledger.streams.log.address import LogAddress
-from resledger.streams.log.protocol import open_log
+from resledger.streams.log.open import open_storage
 from resledger.streams.log.routing import partition_of
 from resledger.streams.replay.reader import LogSource, Source
-from resledger.streams.util.tasks import tune_gc
+from resledger.streams.util.process import tune_gc
 
 T = TypeVar("T")
 Outcome = tuple[T, dict[int, int]]  # With the count of rejected records in each partition.
@@ -64,7 +63,7 @@ def _work_apart(
     address: LogAddress, ends: Position, share: list[int], work: Callable[[Source], Awaitable[T]]
 ) -> T:
     async def run() -> T:
-        async with open_log(address) as log:
-            return await work(LogSource(log, ends).only(share))
+        async with open_storage(address) as storage:
+            return await work(LogSource(storage, ends).only(share))
 
     return asyncio.run(run())

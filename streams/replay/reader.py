@@ -18,15 +18,16 @@ from itertools import islice
 from tempfile import TemporaryFile
 from typing import BinaryIO, Final, Protocol, Self
 
-from resledger.projections.ledger import TOPOLOGY
+from resledger.schemas.batch import EventBatch
 from resledger.schemas.bulk_decode import RECORDS_WORTH_LOADING
 from resledger.schemas.errors import BadInput
 from resledger.schemas.events import Event, TopologyEvent
-from resledger.schemas.position import Position
+from resledger.schemas.position import TOPOLOGY, Position
 from resledger.streams.log import files
-from resledger.streams.log.address import EventsFile, SourceAddress
-from resledger.streams.log.decode import EventBatch, decode
-from resledger.streams.log.protocol import Log, open_log
+from resledger.streams.log.address import EventsFile, LogAddress, SourceAddress
+from resledger.streams.log.decode import decode
+from resledger.streams.log.open import open_storage
+from resledger.streams.log.protocol import Storage
 from resledger.streams.log.routing import partition_of
 
 Progress = Callable[[float], None]  # Told what share of a pass is done, from 0 to 1.
@@ -46,9 +47,9 @@ class Source(Protocol):
 
 
 class LogSource:
-    def __init__(self, log: Log, ends: Position, progress: Progress | None = None) -> None:
-        self.partitions = log.partitions
-        self.log = log
+    def __init__(self, storage: Storage, ends: Position, progress: Progress | None = None) -> None:
+        self.log, self.outputs = storage
+        self.partitions = self.log.partitions
         self.ends = ends
         self.share = dict.fromkeys(ends, 0)  # The partitions to read, and from where.
         self._gaps: Mapping[int, Sequence[range]] = {}
@@ -57,6 +58,11 @@ class LogSource:
     def only(self, partitions: Iterable[int], starts: Mapping[int, int] | None = None) -> Self:
         part = copy(self)
         part.share = {partition: (starts or {}).get(partition, 0) for partition in partitions}
+        return part
+
+    def between(self, starts: Mapping[int, int], ends: Position) -> Self:
+        part = self.only(starts, starts)
+        part.ends = ends
         return part
 
     def without(self, gaps: Mapping[int, Sequence[range]]) -> Self:
@@ -144,12 +150,20 @@ class FileSource:
 
 
 @asynccontextmanager
+async def open_log_source(
+    address: LogAddress, progress: Progress | None = None
+) -> AsyncIterator[LogSource]:
+    async with open_storage(address) as storage:
+        yield LogSource(storage, await storage.log.ends(), progress)
+
+
+@asynccontextmanager
 async def open_source(
     address: SourceAddress, progress: Progress | None = None
 ) -> AsyncIterator[LogSource | FileSource]:
     if not isinstance(address, EventsFile):
-        async with open_log(address) as log:
-            yield LogSource(log, await log.ends(), progress)
+        async with open_log_source(address, progress) as source:
+            yield source
         return
     try:
         stream = address.path.open("rb") if address.path else open(0, "rb", closefd=False)  # noqa: SIM115

@@ -1,13 +1,12 @@
-"""Folding a source from its beginning, whole or as of some moment."""
+"""The one loop that gives a source's events to a projection: all, or those up to some moment."""
 
-from collections.abc import AsyncGenerator, Collection, Mapping
-from contextlib import aclosing
-from typing import NamedTuple, cast
+from collections.abc import Callable, Collection, Mapping
+from contextlib import aclosing, suppress
+from typing import Final, NamedTuple, cast
 
-from resledger.projections.ledger import Ledger
+from resledger.schemas.batch import EventBatch
 from resledger.schemas.errors import BadInput
-from resledger.schemas.events import MAX_LONG, Round
-from resledger.streams.log.decode import EventBatch, fold_batch
+from resledger.schemas.events import MAX_LONG, Event, Round
 from resledger.streams.replay.reader import LogSource, Source
 from resledger.streams.replay.seek import newest_manifests
 
@@ -26,10 +25,25 @@ class ReplayBound(NamedTuple):
     stops: Mapping[int, int] = {}
     gaps: Mapping[int, list[range]] = {}  # Offsets that are known to hold nothing of it.
 
+    def trim(self, batch: EventBatch) -> EventBatch:
+        if (stop := self.stops.get(batch.partition)) is not None:
+            return EventBatch(
+                batch.partition,
+                [entry for entry in batch.events if entry[0] < stop],
+                [rejected for rejected in batch.rejected if rejected.offset < stop],
+                min(batch.end, stop),
+            )
+        if (at := self.at) is not None:
+            return batch._replace(events=[entry for entry in batch.events if entry[1].at <= at])
+        return batch
+
+
+WHOLE_LOG: Final = ReplayBound()
+
 
 async def find_bound(source: Source, moment: Moment) -> ReplayBound:
     if moment == Moment():
-        return ReplayBound()
+        return WHOLE_LOG
     known = await newest_manifests(source) if isinstance(source, LogSource) else {}
     if moment.at is not None:
         gaps = {p: one.time_index.dated_after(moment.at, one.offset) for p, one in known.items()}
@@ -37,11 +51,12 @@ async def find_bound(source: Source, moment: Moment) -> ReplayBound:
     number = cast(int, moment.round)
     gaps = {p: one.time_index.without_round(number, one.offset) for p, one in known.items()}
     stops: dict[int, dict[int, int]] = {}
-    async with aclosing(source.without(gaps).read(workers=())) as batches:
-        async for batch in batches:
-            for offset, event in batch.events:
-                if isinstance(event, Round) and event.round == number:
-                    stops.setdefault(event.at, {}).setdefault(batch.partition, offset + 1)
+
+    def note(partition: int, offset: int, event: Event) -> None:
+        if isinstance(event, Round) and event.round == number:
+            stops.setdefault(event.at, {}).setdefault(partition, offset + 1)
+
+    await replay(source, each_event(note), ReplayBound(gaps=gaps), workers=())
     whole = [at for at, found in stops.items() if len(found) == source.partitions]
     if not whole:
         raise BadInput(f"the log has no round {number}: `resledger rounds` lists the latest ones")
@@ -49,34 +64,31 @@ async def find_bound(source: Source, moment: Moment) -> ReplayBound:
     return ReplayBound(max(whole), ends, {p: [range(end, MAX_LONG)] for p, end in ends.items()})
 
 
+class StopReplay(Exception):
+    """Raised by a projection that has seen enough."""
+
+
 async def replay(
     source: Source,
-    bound: ReplayBound | None = None,
+    apply: Callable[[EventBatch], object],
+    bound: ReplayBound = WHOLE_LOG,
     workers: Collection[str] | None = None,
-    into: Ledger | None = None,
-) -> Ledger:
-    ledger, bound = into or Ledger(source.partitions), bound or ReplayBound()
-    async with aclosing(read_until(source, bound, workers)) as batches:
-        async for batch in batches:
-            fold_batch(ledger.part(batch.partition), batch)
-    if bound.at is not None:
-        ledger.topology.clock = bound.at
-    return ledger
+) -> int:
+    """Give a projection each batch within the bound. Returns how many records were rejected."""
+    rejected = 0
+    with suppress(StopReplay):
+        async with aclosing(source.without(bound.gaps).read(workers)) as batches:
+            async for batch in batches:
+                apply(within := bound.trim(batch))
+                rejected += len(within.rejected)
+    return rejected
 
 
-async def read_until(
-    source: Source, bound: ReplayBound, workers: Collection[str] | None
-) -> AsyncGenerator[EventBatch, None]:
-    async with aclosing(source.without(bound.gaps).read(workers)) as batches:
-        async for batch in batches:
-            if (stop := bound.stops.get(batch.partition)) is not None:
-                yield EventBatch(
-                    batch.partition,
-                    [entry for entry in batch.events if entry[0] < stop],
-                    [rejected for rejected in batch.rejected if rejected.offset < stop],
-                    min(batch.end, stop),
-                )
-            elif (at := bound.at) is not None:
-                yield batch._replace(events=[entry for entry in batch.events if entry[1].at <= at])
-            else:
-                yield batch
+def each_event(apply: Callable[[int, int, Event], object]) -> Callable[[EventBatch], None]:
+    """For a projection that takes a partition, an offset and an event."""
+
+    def apply_batch(batch: EventBatch) -> None:
+        for offset, event in batch.events:
+            apply(batch.partition, offset, event)
+
+    return apply_batch

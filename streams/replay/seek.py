@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from resledger.projections.ledger import TOPOLOGY
 from resledger.projections.shard.shard import Shard
+from resledger.schemas.position import TOPOLOGY
 from resledger.streams.checkpoints import codec
 from resledger.streams.checkpoints.codec import Manifest
 from resledger.streams.replay.reader import LogSource
@@ -41,7 +41,7 @@ async def restore_shards(
             for partition, one in best.items()
             if one.stored_until is not None
         }
-        fetched = await source.log.look_up("milestones", stored) if stored else {}
+        fetched = await source.outputs.look_up("milestones", stored) if stored else {}
         for partition, one in best.items():
             chunks = fetched if one.is_milestone else records
             if shard := codec.unpack(partition, one, chunks):
@@ -51,7 +51,7 @@ async def restore_shards(
 
 async def _survey(source: LogSource) -> tuple[dict[bytes, bytes], dict[int, list[Manifest]]]:
     partitions = [partition for partition in source.share if partition != TOPOLOGY]
-    records = await source.log.read_output("checkpoints", partitions)
+    records = await source.outputs.read_output("checkpoints", partitions)
     return records, {
         partition: [
             one

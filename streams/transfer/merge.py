@@ -5,9 +5,9 @@ from collections import deque
 from collections.abc import AsyncGenerator
 from contextlib import AsyncExitStack, aclosing
 
-from resledger.projections.ledger import TOPOLOGY
 from resledger.schemas.bulk_decode import RECORDS_WORTH_LOADING
 from resledger.schemas.events import Event, Round
+from resledger.schemas.position import TOPOLOGY
 from resledger.streams.log.decode import decode
 from resledger.streams.log.protocol import RecordBatch
 from resledger.streams.replay.reader import LogSource

@@ -13,7 +13,8 @@ from resledger.schemas.position import Position
 from resledger.schemas.rows import Rejected
 from resledger.streams.log import files
 from resledger.streams.log.address import EventsFile, SourceAddress
-from resledger.streams.log.protocol import Log, open_log
+from resledger.streams.log.open import open_storage
+from resledger.streams.log.protocol import Storage
 from resledger.streams.log.routing import to_messages
 from resledger.streams.outputs import rejection_message
 
@@ -31,9 +32,9 @@ class Sink(Protocol):
 
 
 class LogSink:
-    def __init__(self, log: Log) -> None:
+    def __init__(self, storage: Storage) -> None:
         self.position = Position()
-        self._log = log
+        self._log, self._outputs = storage
 
     def prepare(self, event: Event) -> Sequence[Any]:
         return to_messages(event, self._log.partitions)
@@ -42,7 +43,7 @@ class LogSink:
         self.position.advance(await self._log.append(prepared))
 
     async def set_aside(self, rejected: Rejected) -> str:
-        await self._log.emit("rejected", [rejection_message(rejected)])
+        await self._outputs.emit("rejected", [rejection_message(rejected)])
         return "with the log's rejected records"
 
 
@@ -102,5 +103,5 @@ async def open_sink(address: SourceAddress, partitions: int | None) -> AsyncIter
     if isinstance(address, EventsFile):
         yield FileSink(address)
     else:
-        async with open_log(address, write=True, partitions=partitions) as log:
-            yield LogSink(log)
+        async with open_storage(address, write=True, partitions=partitions) as storage:
+            yield LogSink(storage)

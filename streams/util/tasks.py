@@ -1,7 +1,6 @@
-"""How a process runs its work."""
+"""Running several tasks as one."""
 
 import asyncio
-import gc
 from collections.abc import Awaitable
 
 
@@ -16,8 +15,3 @@ async def race(*duties: Awaitable[object]) -> None:
         await asyncio.gather(*tasks, return_exceptions=True)
     for task in done:
         task.result()
-
-
-def tune_gc() -> None:
-    """The state is millions of objects with no cycles, which the collector would walk in vain."""
-    gc.set_threshold(100_000, 50, 100)

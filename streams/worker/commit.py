@@ -9,7 +9,7 @@ import time
 from typing import Final
 
 from resledger.streams.checkpoints import codec
-from resledger.streams.checkpoints.codec import CheckpointStore
+from resledger.streams.checkpoints.store import CheckpointStore
 from resledger.streams.log.protocol import Message, Output
 from resledger.streams.outputs import episode_message, pool_message
 from resledger.streams.worker.owned_shards import OwnedShard, OwnedShards
@@ -57,7 +57,7 @@ class Committer:
         if not owned.owns(shard.partition) or not (ended or (restored and shard.touched)):
             return 0
         # Claiming shuts out earlier owners. If this worker is one, it finds that out just after.
-        await owned.log.claim(shard.partition)
+        await owned.outputs.claim(shard.partition)
         if not owned.owns(shard.partition):
             return 0
         names, count, took = list(shard.touched) if restored else [], len(ended), 0.0
@@ -74,7 +74,7 @@ class Committer:
                 took += time.process_time() - began
                 await asyncio.sleep(0)
             outputs: dict[Output, list[Message]] = {"pools": pools, "drift": drift}
-            if owned.owns(shard.partition) and await owned.log.emit_claimed(
+            if owned.owns(shard.partition) and await owned.outputs.emit_claimed(
                 shard.partition, outputs
             ):
                 names = []
@@ -85,7 +85,7 @@ class Committer:
 
     async def _write_milestones(self, held: OwnedShard) -> None:
         if self._owned.owns(held.shard.partition):
-            await held.milestones.write(self._owned.log, self._store)
+            await held.milestones.write(self._owned.outputs, self._store)
 
     async def _save(self, held: OwnedShard) -> float:
         owned, shard = self._owned, held.shard

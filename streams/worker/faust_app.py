@@ -20,8 +20,7 @@ from resledger.schemas.errors import LedgerError, Unreachable
 from resledger.streams.checkpoints import codec
 from resledger.streams.log.address import Kafka
 from resledger.streams.log.kafka.client import plain_errors, security, with_deadline
-from resledger.streams.log.kafka.log import KafkaLog
-from resledger.streams.log.protocol import Log
+from resledger.streams.log.protocol import Storage
 from resledger.streams.util.tasks import race
 from resledger.streams.worker import group
 from resledger.streams.worker.backlog import Backlog
@@ -116,7 +115,7 @@ class _GroupMember:
         }
         while True:
             try:
-                await cast(KafkaLog, owned.log).drop_claims()
+                await owned.outputs.drop_claims()
                 owned.owners = owners
                 await owned.adopt(mine, self._store)
                 await race(
@@ -198,12 +197,12 @@ def _create_app(address: Kafka, partitions: int, settings: Settings, scratch: st
 
 
 async def run_in_group(
-    log: Log, settings: Settings, add_routes: AddRoutes, stop: asyncio.Event
+    storage: Storage, settings: Settings, add_routes: AddRoutes, stop: asyncio.Event
 ) -> None:
-    address, owned = cast(Kafka, log.address), OwnedShards(log)
+    address, owned = cast(Kafka, storage.log.address), OwnedShards(storage)
     owned.lease(0)
     with TemporaryDirectory(prefix="resledger-") as scratch:
-        app = _create_app(address, log.partitions, settings, scratch)
+        app = _create_app(address, storage.log.partitions, settings, scratch)
         member = _GroupMember(app, address, owned, settings)
         add_routes(app.web.web_app, owned)
 

@@ -9,8 +9,8 @@ from typing import Final
 from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.errors import GroupAuthorizationFailedError, InvalidSessionTimeoutError, KafkaError
 
-from resledger.projections.ledger import TOPOLOGY
 from resledger.schemas.errors import BadInput, LedgerError, Unreachable
+from resledger.schemas.position import TOPOLOGY
 from resledger.streams.log.address import Kafka
 from resledger.streams.log.kafka import topics
 from resledger.streams.log.kafka.client import client_options, stop_client, with_deadline

@@ -10,18 +10,19 @@ from dataclasses import dataclass, field
 from typing import Final
 
 from resledger.projections.fold.topology import Topology
-from resledger.projections.ledger import TOPOLOGY
-from resledger.projections.shard.shard import Shard
+from resledger.projections.shard.shard import Shard, fold_batch
 from resledger.schemas import bulk_decode
+from resledger.schemas.batch import EventBatch
 from resledger.schemas.errors import LedgerError, Unavailable
-from resledger.schemas.position import Position
+from resledger.schemas.position import TOPOLOGY, Position
 from resledger.streams.checkpoints import codec
-from resledger.streams.checkpoints.codec import Checkpoint, CheckpointStore, RecordFingerprint
+from resledger.streams.checkpoints.codec import Checkpoint, RecordFingerprint
 from resledger.streams.checkpoints.retained import Milestones
+from resledger.streams.checkpoints.store import CheckpointStore
 from resledger.streams.checkpoints.time_index import TimeIndex
 from resledger.streams.log import schema_registry
-from resledger.streams.log.decode import EventBatch, decode, fold_batch
-from resledger.streams.log.protocol import Log, RecordBatch
+from resledger.streams.log.decode import decode
+from resledger.streams.log.protocol import RecordBatch, Storage
 from resledger.streams.outputs import rejection_message
 from resledger.streams.worker.backlog import Backlog
 
@@ -44,8 +45,8 @@ class OwnedShard:
 class OwnedShards:
     """Faust and the embedded worker both drive one of these."""
 
-    def __init__(self, log: Log) -> None:
-        self.log = log
+    def __init__(self, storage: Storage) -> None:
+        self.log, self.outputs = storage
         self.topology = Topology()
         self.held: dict[int, OwnedShard] = {}
         self.owners: Mapping[int, str] = {}  # The addresses of other workers, by partition.
@@ -215,7 +216,7 @@ class OwnedShards:
         self._advanced = asyncio.Event()
 
     async def _reject(self, decoded: EventBatch) -> None:
-        await self.log.emit("rejected", [rejection_message(bad) for bad in decoded.rejected])
+        await self.outputs.emit("rejected", [rejection_message(bad) for bad in decoded.rejected])
         first = decoded.rejected[0]
         logger.warning(
             "Rejected %d of the %s records, first at partition %s, offset %d: %s.",

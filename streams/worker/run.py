@@ -1,11 +1,10 @@
-"""Running a stream worker, and the parts of that which are the same on either log."""
+"""The parts of a stream worker that are the same on either log."""
 
 import asyncio
 import socket
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import dataclass
-from typing import cast
 
 from aiohttp import web
 from yarl import URL
@@ -13,10 +12,8 @@ from yarl import URL
 from resledger.schemas.errors import LedgerError
 from resledger.schemas.events import Round
 from resledger.schemas.times import SECOND, Micros, now
-from resledger.streams.log.address import Embedded
 from resledger.streams.log.protocol import Log
 from resledger.streams.log.routing import to_messages
-from resledger.streams.log.sqlite.log import worker_lock
 from resledger.streams.util.tasks import race
 from resledger.streams.worker.backlog import Backlog
 from resledger.streams.worker.commit import Committer
@@ -83,40 +80,3 @@ async def _mark_rounds(log: Log, period: int) -> None:
         number = now() // period + 1
         await asyncio.sleep((number * period - now()) / SECOND)
         await log.append(to_messages(Round(Micros(number * period), number), log.partitions))
-
-
-class OutputCheckpointStore:
-    def __init__(self, log: Log) -> None:
-        self._log = log
-
-    async def get(self, partition: int) -> dict[bytes, bytes]:
-        return await self._log.read_output("checkpoints")
-
-    def release(self, partition: int) -> None: ...
-
-    async def put(self, partition: int, records: Mapping[bytes, bytes | None]) -> None:
-        await self._log.emit("checkpoints", [(partition, *record) for record in records.items()])
-
-
-async def run_alone(
-    log: Log, settings: Settings, add_routes: AddRoutes, stop: asyncio.Event
-) -> None:
-    """The worker for an embedded log: one process, and no group to join."""
-    owned, store = OwnedShards(log), OutputCheckpointStore(log)
-    committer = Committer(owned, store)
-    application = web.Application()
-    add_routes(application, owned)
-    runner = web.AppRunner(application, access_log=None, shutdown_timeout=1)
-    await runner.setup()
-
-    async def serve() -> None:
-        with worker_lock(cast(Embedded, log.address).path):
-            await owned.adopt([0], store)
-            await work(owned, owned.fold, committer, settings)
-
-    try:
-        await web.TCPSite(runner, settings.host, settings.port).start()
-        await race(serve(), stop.wait())
-        await committer.commit()
-    finally:
-        await runner.cleanup()

@@ -4,15 +4,14 @@ import asyncio
 import logging
 import time
 from collections import deque
-from contextlib import aclosing
 from dataclasses import dataclass
 from itertools import count
 from typing import Final
 
 from msgspec.structs import replace
 
-from resledger.projections.fold.topology import Topology, subject
-from resledger.projections.ledger import TOPOLOGY
+from resledger.projections.fold.topology import subject
+from resledger.projections.ledger import Ledger
 from resledger.schemas.events import (
     Event,
     PartitionDefined,
@@ -22,12 +21,14 @@ from resledger.schemas.events import (
     Round,
     TopologyEvent,
 )
+from resledger.schemas.position import TOPOLOGY
 from resledger.schemas.times import Micros, now
 from resledger.streams.bridges.slurm import commands
 from resledger.streams.bridges.slurm.translate import Translator
-from resledger.streams.log.decode import decode, fold_batch
-from resledger.streams.log.protocol import Log
+from resledger.streams.log.protocol import Storage
 from resledger.streams.log.routing import to_messages
+from resledger.streams.replay.reader import LogSource
+from resledger.streams.replay.replay import replay
 
 logger = logging.getLogger(__name__)
 
@@ -43,9 +44,10 @@ class Intervals:
 
 
 class Bridge:
-    def __init__(self, log: Log, pace: Intervals) -> None:
-        self._log = log
-        self._pace = pace
+    def __init__(self, storage: Storage, intervals: Intervals) -> None:
+        self._storage = storage
+        self._log = storage.log
+        self._intervals = intervals
         self._defined: dict[tuple[str, str], TopologyEvent] = {}  # Dated 0, to compare.
         self._translator = Translator()
         self._resync_at = self._sample_at = 0.0
@@ -67,18 +69,17 @@ class Bridge:
                 logger.warning("%s. The nodes are RECONCILING until Slurm answers.", failure)
             elif not failure and (failed_before or number == 1):
                 logger.info("Slurm answers. Publishing to %s.", self._log.address)
-            if number == self._pace.polls:
+            if number == self._intervals.polls:
                 break
-            await asyncio.sleep(began + self._pace.poll_every - time.monotonic())
+            await asyncio.sleep(began + self._intervals.poll_every - time.monotonic())
         if failure:
             raise failure
 
     async def _recall(self) -> None:
         """What an earlier run defined, so that what has gone since is removed or frozen."""
-        topology = Topology()
-        async with aclosing(self._log.read({TOPOLOGY: 0}, await self._log.ends())) as batches:
-            async for batch in batches:
-                fold_batch(topology, await decode(batch, self._log.partitions))
+        ledger, source = Ledger(0), LogSource(self._storage, await self._log.ends())
+        await replay(source.only([TOPOLOGY]), ledger.apply)
+        topology = ledger.topology
         self._defined = {
             key: replace(event, at=0)
             for key, event in topology.latest.items()
@@ -95,7 +96,7 @@ class Bridge:
         defined = {subject(event): event for event in await commands.definitions(snapshot)}
         # Nothing below can fail, so what the translator takes as told does get published.
         if everything:
-            self._resync_at = time.monotonic() + self._pace.resync_every
+            self._resync_at = time.monotonic() + self._intervals.resync_every
         events = [
             *self._redefine(defined, at),
             *self._translator.translate(snapshot, at, everything),
@@ -115,8 +116,12 @@ class Bridge:
     async def _sample(self) -> list[Event]:
         """At most one batch a poll, since sstat asks every node of every job that it is given."""
         running = self._translator.running_where_reachable()
-        if self._pace.sample_every and not self._unsampled and time.monotonic() >= self._sample_at:
-            self._sample_at = time.monotonic() + self._pace.sample_every
+        if (
+            self._intervals.sample_every
+            and not self._unsampled
+            and time.monotonic() >= self._sample_at
+        ):
+            self._sample_at = time.monotonic() + self._intervals.sample_every
             self._unsampled.extend(sorted(running))
         batch: list[str] = []
         while self._unsampled and len(batch) < _JOBS_PER_SAMPLE:

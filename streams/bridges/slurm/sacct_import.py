@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Final, NamedTuple
 
-from resledger.projections.fold.rebuild import Rebuild
+from resledger.projections.fold.tracker import FactTracker
 from resledger.schemas.errors import BadInput
 from resledger.schemas.events import (
     Event,
@@ -56,7 +56,7 @@ class ImportPlanner:
         self._ids = {name for run in runs for name in (run.id, _alias(run))}
         self._by_place = {(run.nodes[0], run.start): run.id for run in runs}
         self._watched = {node for run in runs if run.end is None for node in run.nodes}
-        self._facts = Rebuild()
+        self._facts = FactTracker()
         self._starts: dict[str, set[int]] = defaultdict(set)
         self._ends: dict[str, list[int]] = defaultdict(list)
         self._seen: dict[str, int] = {}
@@ -142,8 +142,8 @@ class ImportPlanner:
             yield from (JobFinished(Micros(run.end), node, job) for node in on)
 
     def _tracks(self, node: str, name: str, run: AccountedRun) -> bool:
-        rebuilt = self._facts.workers.get(node)
-        job = rebuilt and rebuilt.worker.jobs.get(name)
+        worker = self._facts.workers.get(node)
+        job = worker and worker.jobs.get(name)
         return bool(job and (run.end is None or job.started_at < run.end))
 
     def _gone_at(self, job: str, run: AccountedRun) -> int | None:
