@@ -13,7 +13,7 @@ COMPILED = {
     "schemas": "avro bulk_decode",
     "projections/fold": "arithmetic facts pool rebuild rules serialize tracker",
     "projections/drift": "chart_points clues detector",
-    "projections/shard": "shard",
+    "projections/shard": "outbox shard",
     "projections/tables": "finding_checks",
     "streams/log": "decode routing",
     "streams/checkpoints": "time_index",

@@ -5,12 +5,11 @@ for the ones whose amounts account for the difference.
 """
 
 from collections.abc import Iterable, Mapping
-from typing import Final
+from typing import Final, NamedTuple
 
 from msgspec.structs import replace
 
 from resledger.projections.drift.evidence import Clue, Trail
-from resledger.projections.fold import rules
 from resledger.projections.fold.arithmetic import Sums, minus, sum_jobs, total
 from resledger.projections.fold.facts import Job, Worker
 from resledger.projections.fold.pool import Pool
@@ -31,24 +30,47 @@ from resledger.schemas.rows import Cause
 _REMEMBERED_RELEASES: Final = 16
 
 
-def apply(trail: Trail, offset: int, event: WorkerEvent, pool: Pool) -> rules.Refusal:
-    """Apply an event to the live pool, noting the ways to get it wrong."""
+class Before(NamedTuple):
+    """What an event is about to change."""
+
+    held: dict[str, int] | None  # The pool, if it is frozen.
+    charges: dict[str, dict[str, int]]
+    job: Job | None
+
+
+def before(event: WorkerEvent, pool: Pool) -> Before:
     worker = pool.worker
-    if type(event) is Rusage:
-        refusal = rules.apply(worker, offset, event, pool)
-        if refusal or trail.unsampled_push or pool.unmeasured_at == offset:
-            _tick(trail, offset, event, worker)
-        return refusal
-    if type(event) is WorkerStatus:
-        return _status(trail, offset, event, pool)
+    held = pool.in_use if worker.frozen else None
     if not isinstance(event, _JOB_EVENTS):
-        return rules.apply(worker, offset, event, pool)
-    frozen = worker.frozen
-    before = _charges(worker, event) if frozen else {}
+        return Before(held, {}, None)
     job = None if isinstance(event, Resync) else worker.jobs.get(event.job)
-    refusal = rules.apply(worker, offset, event, pool)
-    if frozen:
-        _change_while_frozen(trail, offset, event, before, _charges(worker, event))
+    return Before(held, _charges(worker, event) if worker.frozen else {}, job)
+
+
+def after_tick(trail: Trail, offset: int, event: Rusage, worker: Worker, skipped: bool) -> None:
+    if skipped or trail.unsampled_push or _has_unmeasured(event):
+        _tick(trail, offset, event, worker)
+
+
+def _has_unmeasured(event: Rusage) -> bool:
+    for samples in event.usage.values():
+        for sample in samples.values():
+            if not 0 <= sample <= MAX_AMOUNT:
+                return True
+    return False
+
+
+def after(
+    trail: Trail, offset: int, event: WorkerEvent, pool: Pool, was: Before, refusal: str | None
+) -> None:
+    """Note the ways to get the event wrong."""
+    worker, job = pool.worker, was.job
+    if type(event) is WorkerStatus:
+        _status(trail, offset, event, pool, was.held)
+    if not isinstance(event, _JOB_EVENTS):
+        return
+    if was.held is not None:
+        _change_while_frozen(trail, offset, event, was.charges, _charges(worker, event))
     elif isinstance(event, JobStarted):
         _start(trail, offset, event, worker.jobs.get(event.job), refusal)
     elif isinstance(event, JobFinished) and not refusal:
@@ -58,7 +80,6 @@ def apply(trail: Trail, offset: int, event: WorkerEvent, pool: Pool) -> rules.Re
             _shared_release(trail, offset, event, job.devices, pool)
     if isinstance(event, Resync) and not refusal:
         _push(trail, offset, event, worker)
-    return refusal
 
 
 def note_round(trail: Trail, offset: int, marker: Round, pool: Pool) -> None:
@@ -213,9 +234,9 @@ def _skipped_sample(
     skipped[resource] = sample
 
 
-def _status(trail: Trail, offset: int, event: WorkerStatus, pool: Pool) -> rules.Refusal:
-    held = pool.in_use if pool.worker.frozen else None
-    refusal = rules.apply(pool.worker, offset, event, pool)
+def _status(
+    trail: Trail, offset: int, event: WorkerStatus, pool: Pool, held: dict[str, int] | None
+) -> None:
     if held is not None and not pool.worker.frozen:
         if trail.first_skipped and (trail.skipped or trail.differs):
             _note_residue(trail, offset, trail.first_skipped, pool.worker)
@@ -223,7 +244,6 @@ def _status(trail: Trail, offset: int, event: WorkerStatus, pool: Pool) -> rules
         if stale := minus(held, pool.in_use):
             clue = _note(trail, "awaiting-rebuild", offset, event, None, stale)
             trail.thaw = replace(clue, move=held, adds_up=False)
-    return refusal
 
 
 def _note_residue(trail: Trail, offset: int, first: Clue, worker: Worker) -> None:

@@ -10,7 +10,6 @@ from typing import Final, Protocol, final
 from resledger.projections.drift import chart_points, clues
 from resledger.projections.drift.causes import Case, explain
 from resledger.projections.drift.evidence import Gauge, Reading, Run, Suspect, Trail
-from resledger.projections.fold import rules
 from resledger.projections.fold.pool import Pool
 from resledger.schemas.events import (
     MAX_LONG,
@@ -45,7 +44,7 @@ class Watch:
         return bool(self.gauges) or self.trail.lost_until < 0
 
 
-class Auditor(Protocol):
+class DriftObserver(Protocol):
     """Hears of every report and run, where the drift table keeps only recent episodes."""
 
     def on_compared(self, report: PoolReported) -> None: ...
@@ -61,31 +60,43 @@ class Drift:
         self.partition = partition
         self.watches: dict[str, Watch] = {}
         self.ended: deque[Episode] = deque(maxlen=KEPT_EPISODES)
-        self.unpublished: list[Episode] | None = None  # A reader may set a list, and empty it.
-        self.auditor: Auditor | None = None
+        self.observers: list[DriftObserver] = []
         self.kept_clues = KEPT_CLUES
         self.kept_clues_until_reported = KEPT_CLUES_UNTIL_REPORTED
 
-    def apply(self, offset: int, event: WorkerEvent, pool: Pool) -> rules.Refusal:
-        """Apply an event to the live pool, and follow what that means for drift."""
+    def before(self, event: WorkerEvent, pool: Pool) -> clues.Before | None:
+        if type(event) is Rusage or type(event) is PoolReported:
+            return None
+        watch = self.watches.get(event.worker)
+        return clues.before(event, pool) if watch is None or watch.wants_clues() else None
+
+    def after(
+        self,
+        offset: int,
+        event: WorkerEvent,
+        pool: Pool,
+        was: clues.Before | None,
+        refusal: str | None,
+        changed: bool,
+    ) -> None:
         watch = self.watches.get(event.worker)
         if watch is None:
             watch = self.watches[event.worker] = Watch(Trail(), [])
         trail, gauges = watch.trail, watch.gauges
         if type(event) is PoolReported:
-            refusal = rules.apply(pool.worker, offset, event, pool)
             if not refusal:
                 self._compare(offset, event, pool, watch)
-        elif watch.wants_clues():
-            refusal = clues.apply(trail, offset, event, pool)
-        else:
+        elif not watch.wants_clues():
             trail.lost_until = offset
-            return rules.apply(pool.worker, offset, event, pool)
-        if gauges and (pool.moved or type(event) is not Rusage):
+            return
+        elif type(event) is Rusage:
+            clues.after_tick(trail, offset, event, pool.worker, refusal is not None)
+        elif was is not None:
+            clues.after(trail, offset, event, pool, was, refusal)
+        if gauges and changed:
             _gauge_pool(gauges, event, pool)
         if len(trail.clues) > self.kept_clues_until_reported:
             self._make_room(offset, watch)
-        return refusal
 
     def round(self, offset: int, marker: Round, pools: Mapping[str, Pool]) -> None:
         for name, watch in self.watches.items():
@@ -145,12 +156,10 @@ class Drift:
         )
 
     def _end(self, worker: str, gauge: Gauge, run: Run, episode: Episode | None) -> None:
-        if self.auditor:
-            self.auditor.on_ended(worker, gauge, run, episode)
+        for observer in self.observers:
+            observer.on_ended(worker, gauge, run, episode)
         if episode:
             self.ended.append(episode)
-            if self.unpublished is not None:
-                self.unpublished.append(episode)
 
     def _shared(self, suspects: Sequence[Suspect]) -> Explanation:
         if not suspects:
@@ -178,8 +187,8 @@ class Drift:
             trail.forget(trail.lost_until)
 
     def _compare(self, offset: int, report: PoolReported, pool: Pool, watch: Watch) -> None:
-        if self.auditor:
-            self.auditor.on_compared(report)
+        for observer in self.observers:
+            observer.on_compared(report)
         at, basis = report.at, report.basis
         differences = {name: n - pool.figure(basis, name) for name, n in report.in_use.items()}
         gauges = {gauge.resource: gauge for gauge in watch.gauges if gauge.basis == basis}

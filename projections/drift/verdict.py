@@ -52,7 +52,7 @@ class Tally:
     short_of_clues: set[str] = field(default_factory=set)  # Workers worth a closer second look.
 
     def follow(self, drift: Drift, kept_clues: int | None = None) -> None:
-        drift.auditor = self
+        drift.observers.append(self)
         if kept_clues:
             drift.kept_clues = drift.kept_clues_until_reported = kept_clues
 

@@ -13,7 +13,7 @@ from resledger.schemas.events import Basis
 class Pool(ChargeListener):
     """What it gives out are copies, and inside only `shift` writes to the totals."""
 
-    __slots__ = ("_distinct", "_holders", "_sums", "moved", "worker")
+    __slots__ = ("_distinct", "_holders", "_sums", "version", "worker")
 
     def __init__(self, worker: Worker, in_use: dict[str, int], counts: Counter[str]) -> None:
         super().__init__(counts)
@@ -23,7 +23,7 @@ class Pool(ChargeListener):
             self._sums.add(resource, amount, 0)
         for resource, amount in sum_jobs(worker).reserved.items():
             self._sums.add(resource, 0, amount)
-        self.moved = True  # Set by any change to a total. The shard clears it after each event.
+        self.version = 0  # Rises with each write to a total.
         # Kept only from the first time that the distinct figure is asked for.
         self._distinct: dict[str, int] = {}
         self._holders: dict[tuple[str, str], int] | None = None
@@ -31,7 +31,7 @@ class Pool(ChargeListener):
     def shift(self, resource: str, charged: int, reserved: int = 0) -> None:
         frozen = self.worker.frozen_since is not None
         self._sums.add(resource, 0 if frozen else charged, reserved)  # Rule 3: the freeze.
-        self.moved = True
+        self.version += 1
 
     def charge(self, job: Job) -> None:
         for hold in job.holds:

@@ -38,12 +38,11 @@ Refusal = str | None
 class ChargeListener:
     """Hears of every change to a charge. This one keeps no totals."""
 
-    __slots__ = ("counts", "offset", "unmeasured_at")
+    __slots__ = ("counts", "offset")
 
     def __init__(self, counts: Counter[str]) -> None:
         self.counts = counts
         self.offset = 0  # Of the event being applied.
-        self.unmeasured_at = -1  # The offset of the last tick with a sample that was no amount.
 
     def charge(self, job: Job) -> None: ...
 
@@ -159,7 +158,6 @@ def _tick(worker: Worker, event: Rusage, listener: ChargeListener) -> Refusal:
             job = worker.jobs.get(name)
             if not 0 <= sample <= MAX_AMOUNT:
                 listener.counts["ignored-sample-not-measured"] += 1
-                listener.unmeasured_at = listener.offset
             elif job is None:
                 listener.counts["ignored-sample-untracked"] += 1
             elif at < job.started_at:

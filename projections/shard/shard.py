@@ -16,6 +16,7 @@ from resledger.projections.fold.pool import Pool
 from resledger.projections.fold.rebuild import Rebuild, RebuiltWorker
 from resledger.projections.fold.rules import Refusal
 from resledger.projections.fold.topology import Topology
+from resledger.projections.shard.outbox import Outbox
 from resledger.schemas.batch import EventBatch
 from resledger.schemas.events import Round, Rusage, WorkerEvent
 from resledger.schemas.rows import FindingRow, RoundRow
@@ -40,7 +41,7 @@ class Shard:
         self.findings: deque[FindingRow] = deque(maxlen=KEPT_FINDINGS)
         self.overloads: dict[str, dict[str, LogPoint]] = {}  # Since when, by worker and resource.
         self.corrections = 0  # By this process.
-        self.touched: set[str] = set()  # Workers whose pool may have changed. Readers empty it.
+        self.outbox = Outbox()
 
     def apply(self, offset: int, event: WorkerEvent | Round) -> rules.Refusal:
         at = event.at
@@ -53,11 +54,12 @@ class Shard:
         pool = self.pools.get(name)
         if pool is None:
             pool = self.pools[name] = Pool(Worker(), {}, self.counts)
-        # The live fold. Drift makes the call to the rules, to see the pool before and after.
-        refusal = self.drift.apply(offset, event, pool)
-        if pool.moved or type(event) is not Rusage:  # Most ticks stay within their reservations.
-            pool.moved = False
-            self.touched.add(name)
+        version, was = pool.version, self.drift.before(event, pool)
+        refusal = rules.apply(pool.worker, offset, event, pool)
+        changed = pool.version != version or type(event) is not Rusage  # Most ticks change nothing.
+        self.drift.after(offset, event, pool, was, refusal, changed)
+        if changed:
+            self.outbox.add(name)
             if pool.worker.declared is not None:
                 self._note_overloads(name, pool, offset, at)
         return refusal
@@ -106,7 +108,7 @@ class Shard:
             self.pools[name] = Pool(copy, rebuilt.in_use, self.counts)
             if rebuilt.worker.declared:
                 self._note_overloads(name, self.pools[name], offset, marker.at)
-        self.touched.add(name)
+        self.outbox.add(name)
         self.corrections += 1
         kind, jobs, detail = _describe(pool, rebuilt or RebuiltWorker(Worker(), {}))
         self.findings.append(

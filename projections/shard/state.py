@@ -41,7 +41,9 @@ def save_shard(shard: Shard) -> bytes:
 
 def _lines(shard: Shard) -> Iterator[SavedShard | SavedWorker]:
     rounds, episodes = list(shard.rounds.values()), list(shard.drift.ended)
-    yield SavedShard(shard.counts, rounds, list(shard.findings), episodes, sorted(shard.touched))
+    yield SavedShard(
+        shard.counts, rounds, list(shard.findings), episodes, sorted(shard.outbox.workers)
+    )
     for name, rebuilt in shard.rebuild.workers.items():
         watch = shard.drift.watches.get(name) or Watch(Trail(), [])
         yield SavedWorker(
@@ -60,7 +62,7 @@ def restore_shard(partition: int, lines: Iterator[bytes]) -> Shard:
     shard.rounds.update({(row.at, row.round): row for row in header.rounds})
     shard.findings.extend(header.findings)
     shard.drift.ended.extend(header.episodes)
-    shard.touched.update(header.unpublished)
+    shard.outbox.add_all(header.unpublished)
     for saved in map(msgspec.json.Decoder(SavedWorker).decode, lines):
         rebuilt, live = serialize.restore(saved.facts), serialize.restore(saved.facts)
         in_use = saved.frozen_pool if live.frozen else sum_jobs(live).charged

@@ -50,20 +50,22 @@ class Committer:
 
     async def _publish(self, held: OwnedShard) -> float:
         owned, shard = self._owned, held.shard
-        ended = shard.drift.unpublished or []
+        outbox = shard.outbox
         # While a shard is being restored its rows are older than those already published.
         # An episode that has ended is final, so that may go at any time.
         restored = not owned.obstacle({shard.partition: 0})
-        if not owned.owns(shard.partition) or not (ended or (restored and shard.touched)):
+        if not owned.owns(shard.partition) or not (
+            outbox.episodes or (restored and outbox.workers)
+        ):
             return 0
         # Claiming shuts out earlier owners. If this worker is one, it finds that out just after.
         await owned.outputs.claim(shard.partition)
         if not owned.owns(shard.partition):
             return 0
-        names, count, took = list(shard.touched) if restored else [], len(ended), 0.0
+        names = outbox.take_workers() if restored else []  # Now, as the fold may add them again.
+        count, took = len(outbox.episodes), 0.0
         pools: list[Message] = []
-        drift = [episode_message(shard.partition, episode) for episode in ended]
-        shard.touched.difference_update(names)  # Now, because the fold may touch them again.
+        drift = [episode_message(shard.partition, episode) for episode in outbox.episodes]
         try:
             for start in range(0, len(names), _ROWS_AT_A_TIME):
                 began = time.process_time()
@@ -78,9 +80,9 @@ class Committer:
                 shard.partition, outputs
             ):
                 names = []
-                del ended[:count]
+                outbox.drop_episodes(count)
         finally:
-            shard.touched.update(names)
+            outbox.add_all(names)
         return took
 
     async def _write_milestones(self, held: OwnedShard) -> None:
@@ -94,9 +96,9 @@ class Committer:
             if checkpoint is None or offset == held.saved_offset:
                 held.saved_at = time.monotonic()
                 return 0
-            if shard.drift.unpublished:
+            if shard.outbox.episodes:
                 await self._publish(held)
-            if shard.drift.unpublished or not owned.owns(shard.partition):
+            if shard.outbox.episodes or not owned.owns(shard.partition):
                 return 0
             began = time.process_time()
             # In a thread, so that queries are answered meanwhile. The lock holds off the fold.

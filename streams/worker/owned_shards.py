@@ -94,7 +94,7 @@ class OwnedShards:
                 held.stored_keys.update(stored.keys() - held.milestones.find(stored))
                 store.release(partition)
                 # Another owner may have published meanwhile, and ours must be the last word.
-                held.shard.touched.update(held.shard.pools)
+                held.shard.outbox.add_all(held.shard.pools)
             await self.check_log(ends)
         self._restored_at = Position({p: ends[p] for p in (*partitions, TOPOLOGY)})
         logger.info("Serving partitions %s once they have caught up.", sorted(partitions))
@@ -227,7 +227,7 @@ class OwnedShards:
         checkpoint = await asyncio.to_thread(codec.load, partition, stored)
         if checkpoint is None:
             logger.info("Partition %d has no checkpoint: folding it from offset 0.", partition)
-            holding = OwnedShard(Shard(partition), Milestones(partition))
+            held = OwnedShard(Shard(partition), Milestones(partition))
         elif checkpoint.partitions != self.log.partitions:
             raise LedgerError(
                 f"the partition count has changed from {checkpoint.partitions} to "
@@ -236,7 +236,7 @@ class OwnedShards:
             )
         else:
             shard, _, last, time_index = checkpoint
-            holding = OwnedShard(shard, Milestones(partition), time_index, last, shard.offset)
-            logger.info("Partition %d is restored at offset %d.", partition, holding.saved_offset)
-        holding.shard.drift.unpublished = []
-        return holding
+            held = OwnedShard(shard, Milestones(partition), time_index, last, shard.offset)
+            logger.info("Partition %d is restored at offset %d.", partition, held.saved_offset)
+        held.shard.drift.observers.append(held.shard.outbox)
+        return held

@@ -1,0 +1,37 @@
+"""What a shard has yet to publish."""
+
+from collections.abc import Iterable
+from typing import final
+
+from resledger.projections.drift.evidence import Gauge, Run
+from resledger.schemas.events import PoolReported
+from resledger.schemas.rows import Episode
+
+
+@final
+class Outbox:
+    """It holds ended episodes only if it is one of drift's observers, as in a stream worker."""
+
+    def __init__(self) -> None:
+        self.workers: set[str] = set()  # Whose pool or open episodes may have changed.
+        self.episodes: list[Episode] = []
+
+    def add(self, worker: str) -> None:
+        self.workers.add(worker)
+
+    def add_all(self, workers: Iterable[str]) -> None:
+        self.workers.update(workers)
+
+    def take_workers(self) -> list[str]:
+        taken, self.workers = self.workers, set()
+        return list(taken)
+
+    def drop_episodes(self, count: int) -> None:
+        """The oldest so many are published."""
+        del self.episodes[:count]
+
+    def on_compared(self, report: PoolReported) -> None: ...
+
+    def on_ended(self, worker: str, gauge: Gauge, run: Run, episode: Episode | None) -> None:
+        if episode:
+            self.episodes.append(episode)
