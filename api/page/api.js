@@ -20,7 +20,9 @@ async function request(path, parameters, signal) {
 export async function follow(table, where, signal, changed) {
   const response = await request(`follow/${table}`, where, signal);
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "", rows = [], deleted = [];
+  let rest = "",
+    rows = [],
+    deleted = [];
   for (;;) {
     const { value, done } = await reader.read();
     if (done) throw new Error("the service has stopped");

@@ -7,10 +7,20 @@ export function overview(main, view) {
   const map = make("div", { className: "map" });
   const [resources, episodes, none] = [make("div"), make("div"), make("p", { className: "quiet" })];
   const key = (className, label) => [make("span", { className: `cell ${className}` }), label];
-  const legend = [...key("", "idle"), ...key("full", "full"), ...key("frozen", "frozen"), ...key("drifting", "drifting")];
+  const legend = [
+    ...key("", "idle"),
+    ...key("full", "full"),
+    ...key("frozen", "frozen"),
+    ...key("drifting", "drifting"),
+  ];
   main.replaceChildren(
-    make("h2", {}, "Workers"), resources, map, none, make("p", { className: "legend quiet" }, ...legend),
-    make("h2", {}, "Open episodes"), episodes,
+    make("h2", {}, "Workers"),
+    resources,
+    map,
+    none,
+    make("p", { className: "legend quiet" }, ...legend),
+    make("h2", {}, "Open episodes"),
+    episodes,
   );
 
   function draw({ pools, drift }) {
@@ -18,9 +28,18 @@ export function overview(main, view) {
     const drifting = new Set(open.map((one) => one.worker));
     const names = [...new Set(pools.flatMap((pool) => Object.keys(pool.capacity)))].sort();
     const resource = view.resource ?? (names.includes("cpu") ? "cpu" : names[0]);
-    episodes.replaceChildren(episodeTable(open, "None is open. Drift shows only where the scheduler reports its figures."));
-    resources.replaceChildren(choices(names.map((name) => [name, { resource: name }]), resource));
-    none.textContent = pools.length ? "" : "No workers yet. Publish events with resledger publish, bridge or simulate.";
+    episodes.replaceChildren(
+      episodeTable(open, "None is open. Drift shows only where the scheduler reports its figures."),
+    );
+    resources.replaceChildren(
+      choices(
+        names.map((name) => [name, { resource: name }]),
+        resource,
+      ),
+    );
+    none.textContent = pools.length
+      ? ""
+      : "No workers yet. Publish events with resledger publish, bridge or simulate.";
     if (pools.length !== cells.size || pools.some((pool) => !cells.has(pool.worker))) {
       cells.clear();
       const fragment = new DocumentFragment();
@@ -30,7 +49,8 @@ export function overview(main, view) {
       map.replaceChildren(fragment);
       map.classList.toggle("dense", pools.length > 1500);
     }
-    for (const pool of pools) paint(cells.get(pool.worker), pool, resource, drifting.has(pool.worker));
+    for (const pool of pools)
+      paint(cells.get(pool.worker), pool, resource, drifting.has(pool.worker));
     const frozen = pools.filter((pool) => pool.frozen).length;
     return `${pools.length.toLocaleString("en")} workers, ${frozen} frozen, ${drifting.size} drifting`;
   }
@@ -45,6 +65,9 @@ function paint(cell, pool, resource, drifting) {
   Object.assign(cell, { pool, drifting, resource });
   const used = figure(pool.in_use, resource);
   cell.link.className = `cell${pool.frozen ? " frozen" : ""}${drifting ? " drifting" : ""}`;
-  cell.link.style.setProperty("--use", `${used && Math.min(100, (100 * used) / figure(pool.capacity, resource))}%`);
+  cell.link.style.setProperty(
+    "--use",
+    `${used && Math.min(100, (100 * used) / figure(pool.capacity, resource))}%`,
+  );
   cell.link.title = `${pool.worker}: ${pool.status}${drifting ? ", drifting" : ""}, using ${amounts(pool.in_use)}`;
 }

@@ -17,7 +17,8 @@ export function address(view) {
 }
 
 export function choices(options, current) {
-  const link = ([label, view]) => make("a", { href: address(view), ariaCurrent: label === current ? "true" : null }, label);
+  const link = ([label, view]) =>
+    make("a", { href: address(view), ariaCurrent: label === current ? "true" : null }, label);
   return make("nav", {}, ...options.map(link));
 }
 
@@ -28,7 +29,11 @@ export function amount(resource, value) {
 }
 
 export function amounts(figures) {
-  return Object.entries(figures).map(([name, value]) => `${name} ${amount(name, value)}`).join(", ") || "-";
+  return (
+    Object.entries(figures)
+      .map(([name, value]) => `${name} ${amount(name, value)}`)
+      .join(", ") || "-"
+  );
 }
 
 export function figure(figures, resource) {
@@ -44,22 +49,47 @@ export function episodeTable(episodes, ifNone, most = 50) {
   const rank = new Map();
   const largestFirst = episodes.toSorted((a, b) => Math.abs(b.peak) - Math.abs(a.peak));
   for (const alike of Map.groupBy(largestFirst, (one) => one.resource).values()) {
-    alike.forEach((one, place) => rank.set(one, (one.resolved_at ? 1 : 0) + place / alike.length));
+    for (const [place, one] of alike.entries()) {
+      rank.set(one, (one.resolved_at ? 1 : 0) + place / alike.length);
+    }
   }
-  const rows = episodes.toSorted((a, b) => rank.get(a) - rank.get(b)).slice(0, most).map((one) => [
-    make("a", { href: address({ worker: one.worker, resource: one.resource, basis: one.basis }) }, one.worker),
-    one.resource,
-    (one.peak > 0 ? "+" : "") + amount(one.resource, one.peak),
-    time(one.first_seen),
-    time(one.resolved_at) ?? "open",
-    one.cause,
-    one.job,
-    one.event && `${one.event.type} at ${time(one.event.at)}`,
-  ]);
-  const headings = ["Worker", "Resource", "Peak", "Since (UTC)", "Resolved", "Cause", "Job", "Culprit event"];
-  return make("div", { className: "episodes" }, table(headings, rows, ifNone), more(episodes.length - most));
+  const rows = episodes
+    .toSorted((a, b) => rank.get(a) - rank.get(b))
+    .slice(0, most)
+    .map((one) => [
+      make(
+        "a",
+        { href: address({ worker: one.worker, resource: one.resource, basis: one.basis }) },
+        one.worker,
+      ),
+      one.resource,
+      (one.peak > 0 ? "+" : "") + amount(one.resource, one.peak),
+      time(one.first_seen),
+      time(one.resolved_at) ?? "open",
+      one.cause,
+      one.job,
+      one.event && `${one.event.type} at ${time(one.event.at)}`,
+    ]);
+  const headings = [
+    "Worker",
+    "Resource",
+    "Peak",
+    "Since (UTC)",
+    "Resolved",
+    "Cause",
+    "Job",
+    "Culprit event",
+  ];
+  return make(
+    "div",
+    { className: "episodes" },
+    table(headings, rows, ifNone),
+    more(episodes.length - most),
+  );
 }
 
 export function more(count) {
-  return count > 0 ? make("p", { className: "quiet" }, `And ${count.toLocaleString("en")} more.`) : "";
+  return count > 0
+    ? make("p", { className: "quiet" }, `And ${count.toLocaleString("en")} more.`)
+    : "";
 }

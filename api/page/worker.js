@@ -12,25 +12,49 @@ export function worker(main, view) {
   function draw({ pools: [pool], history, drift, jobs }) {
     plot?.destroy();
     if (!pool) {
-      main.replaceChildren(make("h2", {}, view.worker), make("p", { className: "quiet" }, "There is no such worker."));
+      main.replaceChildren(
+        make("h2", {}, view.worker),
+        make("p", { className: "quiet" }, "There is no such worker."),
+      );
       return "";
     }
-    const gauges = new Map(history.map(({ resource, basis }) => [label({ resource, basis }), { worker: view.worker, resource, basis }]));
-    const asked = [...gauges.values()].find((one) => one.resource === view.resource && one.basis === (view.basis ?? one.basis));
+    const gauges = new Map(
+      history.map(({ resource, basis }) => [
+        label({ resource, basis }),
+        { worker: view.worker, resource, basis },
+      ]),
+    );
+    const asked = [...gauges.values()].find(
+      (one) => one.resource === view.resource && one.basis === (view.basis ?? one.basis),
+    );
     const gauge = asked ?? drift.find((one) => !one.resolved_at) ?? drift[0] ?? history[0];
     const chart = make("div", { className: "chart" });
     const culprits = new Set(drift.map((one) => one.job));
-    const listed = jobs.slice(0, JOBS_SHOWN).map((job) => [
-      culprits.has(job.job) ? make("strong", {}, job.job) : job.job,
-      job.account, job.user, time(job.started_at), amounts(job.reserved), amounts(job.usage),
-    ]);
+    const listed = jobs
+      .slice(0, JOBS_SHOWN)
+      .map((job) => [
+        culprits.has(job.job) ? make("strong", {}, job.job) : job.job,
+        job.account,
+        job.user,
+        time(job.started_at),
+        amounts(job.reserved),
+        amounts(job.usage),
+      ]);
     main.replaceChildren(
       make("h2", {}, `${pool.worker}: ${pool.status}`),
       make("p", {}, `In use: ${amounts(pool.in_use)}. Capacity: ${amounts(pool.capacity)}.`),
-      gauge ? choices([...gauges], label(gauge)) : make("p", { className: "quiet" }, "The scheduler has not reported on this worker, so there is nothing to compare."),
+      gauge
+        ? choices([...gauges], label(gauge))
+        : make(
+            "p",
+            { className: "quiet" },
+            "The scheduler has not reported on this worker, so there is nothing to compare.",
+          ),
       chart,
-      make("h2", {}, "Episodes"), episodeTable(drift, "None."),
-      make("h2", {}, "Jobs"), table(["Job", "Account", "User", "Started (UTC)", "Reserved", "Usage"], listed, "None."),
+      make("h2", {}, "Episodes"),
+      episodeTable(drift, "None."),
+      make("h2", {}, "Jobs"),
+      table(["Job", "Account", "User", "Started (UTC)", "Reserved", "Usage"], listed, "None."),
       more(jobs.length - JOBS_SHOWN),
     );
     const mine = (one) => gauge && label(one) === label(gauge);
@@ -46,26 +70,44 @@ function plotted(parent, points, episodes) {
   const { resource } = points[0];
   const times = points.map((point) => seconds(point.at));
   const line = (label, stroke, more) => ({
-    label, stroke, width: 2, spanGaps: true, paths: uPlot.paths.stepped({ align: 1 }),
-    value: (_, value) => (value === null ? "-" : amount(resource, value)), ...more,
+    label,
+    stroke,
+    width: 2,
+    spanGaps: true,
+    paths: uPlot.paths.stepped({ align: 1 }),
+    value: (_, value) => (value === null ? "-" : amount(resource, value)),
+    ...more,
   });
 
   function shadeFreezes(plot) {
     const { ctx, bbox } = plot;
     ctx.fillStyle = "#fdeec4";
     points.forEach((point, index) => {
-      const [from, to] = [times[index], times[index + 1] ?? times[index]].map((at) => Math.round(plot.valToPos(at, "x", true)));
+      const [from, to] = [times[index], times[index + 1] ?? times[index]].map((at) =>
+        Math.round(plot.valToPos(at, "x", true)),
+      );
       if (point.frozen) ctx.fillRect(from, bbox.top, to - from, bbox.height);
     });
   }
 
   function markCulprits(plot) {
     const { ctx, bbox } = plot;
-    Object.assign(ctx, { fillStyle: "#1c2430", textAlign: "left", textBaseline: "top", font: `${12 * devicePixelRatio}px system-ui` });
-    for (const [index, { event }] of episodes.filter((one) => one.event && seconds(one.event.at) >= times[0]).entries()) {
+    Object.assign(ctx, {
+      fillStyle: "#1c2430",
+      textAlign: "left",
+      textBaseline: "top",
+      font: `${12 * devicePixelRatio}px system-ui`,
+    });
+    for (const [index, { event }] of episodes
+      .filter((one) => one.event && seconds(one.event.at) >= times[0])
+      .entries()) {
       const x = Math.round(plot.valToPos(seconds(event.at), "x", true));
       ctx.fillRect(x, bbox.top, devicePixelRatio, bbox.height);
-      ctx.fillText(` culprit: ${event.type}`, x, bbox.top + (2 + (index % 4) * 14) * devicePixelRatio);
+      ctx.fillText(
+        ` culprit: ${event.type}`,
+        x,
+        bbox.top + (2 + (index % 4) * 14) * devicePixelRatio,
+      );
     }
   }
 
@@ -75,9 +117,24 @@ function plotted(parent, points, episodes) {
     height: 300,
     tzDate: (at) => uPlot.tzDate(new Date(at * 1000), "Etc/UTC"),
     scales: { y: { range: (_, low, high) => [Math.min(0, low), Math.max(1, high * 1.15)] } },
-    axes: [{ space: 90 }, { size: 80, incrs: binary, values: (_, ticks) => ticks.map((tick) => amount(resource, tick)) }],
-    series: [{ label: "Time (UTC), shaded while frozen" }, line("Ledger", "#1558b0"), line("Scheduler", "#c92a2a", { dash: [6, 4] })],
+    axes: [
+      { space: 90 },
+      {
+        size: 80,
+        incrs: binary,
+        values: (_, ticks) => ticks.map((tick) => amount(resource, tick)),
+      },
+    ],
+    series: [
+      { label: "Time (UTC), shaded while frozen" },
+      line("Ledger", "#1558b0"),
+      line("Scheduler", "#c92a2a", { dash: [6, 4] }),
+    ],
     hooks: { drawClear: [shadeFreezes], draw: [markCulprits] },
   };
-  return new uPlot(options, [times, points.map((one) => one.ledger), points.map((one) => one.reported)], parent);
+  return new uPlot(
+    options,
+    [times, points.map((one) => one.ledger), points.map((one) => one.reported)],
+    parent,
+  );
 }
