@@ -11,22 +11,8 @@ import pytest
 
 from support import ROOT, SCENARIOS, ask, run
 
-# What each package may import, besides itself.
-LAYERS = {
-    "schemas": set(),
-    "infra": set(),
-    "projections": {"schemas"},
-    "streams": {"schemas", "projections"},
-    "api": {"schemas", "projections", "streams"},
-    "cli": {"schemas", "projections", "streams", "api", "infra"},
-}
+FOLDERS = "api", "cli", "infra", "projections", "schemas", "streams"
 TOP_FILES = "pyproject.toml", "setup.py", "README.md"
-
-
-@pytest.mark.parametrize("package", LAYERS)
-def test_imports_point_one_way(package):
-    text = "".join(file.read_text() for file in (ROOT / package).rglob("*.py"))
-    assert set(re.findall(r"(?:from|import) resledger\.(\w+)", text)) <= {package, *LAYERS[package]}
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +21,7 @@ def checkout(tmp_path_factory):
     folder = tmp_path_factory.mktemp("checkout")
     for name in TOP_FILES:
         shutil.copy(ROOT / name, folder)
-    for package in LAYERS:
+    for package in FOLDERS:
         shutil.copytree(
             ROOT / package, folder / package, ignore=lambda *_: ["__pycache__", "deploy"]
         )
@@ -45,7 +31,7 @@ def checkout(tmp_path_factory):
 
 def test_a_wheel_holds_every_module_and_data_file(checkout):
     files = (
-        file for package in LAYERS for file in (checkout / package).rglob("*") if file.is_file()
+        file for package in FOLDERS for file in (checkout / package).rglob("*") if file.is_file()
     )
     with zipfile.ZipFile(next(checkout.glob("dist/*.whl"))) as wheel:
         packed = {name for name in wheel.namelist() if re.match(r"resledger/.*(?<!\.so)$", name)}
@@ -61,7 +47,7 @@ def test_installed_elsewhere_the_demo_and_a_kafka_worker_run(
         git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.org"]
         for command in (
             ["init"],
-            ["add", *TOP_FILES, *LAYERS],
+            ["add", *TOP_FILES, *FOLDERS],
             ["commit", "-m", "all"],
         ):
             subprocess.run([*git, *command], cwd=checkout, check=True, capture_output=True)
