@@ -2,13 +2,14 @@ PYTHON ?= python3
 COMPOSE ?= docker compose
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+BIOME := npx --yes @biomejs/biome@2.6.12
 PACKAGES := api cli infra projections schemas streams
 SOURCES := $(shell find $(PACKAGES) -name __pycache__ -prune -o -type f -print)
 # .venv holds a compiled copy. With this, the source runs instead, as it does with no C compiler.
 PLAIN := PYTHONPATH=$(CURDIR)/build/plain
 FOLD_TESTS := $(patsubst %,tests/test_%.py,bulk_decode causes fold_properties rebuild rules schemas usage)
 
-.PHONY: demo test test-plain lint install bench pins check-deploy
+.PHONY: demo test test-plain test-lowest lint install bench pins check-deploy
 
 demo: install
 	@$(BIN)/resledger demo
@@ -20,10 +21,19 @@ test: .venv/dev install build/plain
 test-plain: .venv/dev build/plain
 	$(PLAIN) $(BIN)/pytest $(ARGS)
 
+# Needs uv. Every test, on the oldest versions that pyproject.toml allows.
+test-lowest:
+	uv venv --quiet --clear --seed --python $(PYTHON) build/lowest
+	uv pip compile --quiet --resolution lowest-direct --no-deps --no-annotate --no-header \
+		--python build/lowest --extra registry pyproject.toml > build/lowest/pins.txt
+	uv pip install --quiet --python build/lowest -c build/lowest/pins.txt '.[dev]'
+	build/lowest/bin/pytest -n 3 --dist loadfile $(ARGS)
+
 lint: .venv/dev build/plain
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	MYPYPATH=build/plain $(BIN)/mypy
+	$(BIOME) ci --error-on-warnings
 
 install: .venv/installed
 

@@ -7,9 +7,9 @@ from decimal import Decimal
 from functools import partial
 from typing import Any, Final
 
-import hostlist
 import msgspec
 
+from resledger.schemas import hosts
 from resledger.schemas.amounts import parse_amount, shown
 from resledger.schemas.errors import BadInput, InvalidEvent
 from resledger.schemas.events import (
@@ -147,10 +147,7 @@ def _listed_job(value: Any) -> Any:
 def _workers(value: Any) -> Any:
     if not isinstance(value, str):
         return _each_item(_name, value)
-    try:
-        return hostlist.expand_hostlist("".join(value.split()))
-    except (hostlist.BadHostlist, RecursionError, ValueError) as error:
-        raise BadInput(f"{shown(value)} is not a usable host list ({error})") from None
+    return hosts.expand("".join(value.split()))
 
 
 _SPELLINGS: Final[Mapping[str, Callable[[Any], Any]]] = {

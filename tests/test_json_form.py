@@ -78,7 +78,13 @@ def test_workers_may_be_a_host_list():
     assert from_json(defined | {"workers": "gpu[01-02,7], c1"}).workers == (
         *("gpu01", "gpu02", "gpu7", "c1"),
     )
-    for unusable in "n[1-999999999]", "n[1-9999][1-9999]", "n[1-":
+    assert from_json(defined | {"workers": "n[08-100]"}).workers == tuple(
+        f"n{number:02}" for number in range(8, 101)
+    )
+    assert from_json(defined | {"workers": "r[1-2]n[9-10],@all,n*,,r1n9"}).workers == (
+        *("r1n9", "r1n10", "r2n9", "r2n10", "@all", "n*"),
+    )
+    for unusable in "n[1-999999999]", "r[1-9999]n[1-9999]", "n[1-", "n[2-1]", "n[1-9/2]", "a!a":
         with pytest.raises(InvalidEvent, match="`workers`"):
             from_json(defined | {"workers": unusable})
 

@@ -2,13 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from typing import Final
-
-import hostlist
 
 from resledger.projections.fold.topology import Topology, subject
 from resledger.projections.fold.tracker import FactTracker
+from resledger.schemas import hosts
 from resledger.schemas.amounts import amount
 from resledger.schemas.events import (
     Event,
@@ -94,7 +92,4 @@ def _differences(old: Aspects, new: Aspects) -> Iterator[str]:
 
 
 def _listed(aspect: str, members: frozenset[str]) -> str:
-    if aspect == "workers":
-        with suppress(hostlist.BadHostlist):  # A name may hold a comma or a bracket.
-            return str(hostlist.collect_hostlist(members))
-    return ",".join(sorted(members))
+    return hosts.collect(members) if aspect == "workers" else ",".join(sorted(members))

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from datetime import datetime, tzinfo
 from typing import Final
 
-import hostlist
-
+from resledger.schemas import hosts
 from resledger.schemas.errors import BadInput
 from resledger.schemas.events import Status
 from resledger.schemas.times import micros
@@ -117,10 +116,7 @@ def numbers(ranges: str) -> list[int]:
 
 
 def names(host_list: str) -> list[str]:
-    try:
-        return list(hostlist.expand_hostlist(host_list)) if optional(host_list) else []
-    except (hostlist.BadHostlist, RecursionError) as error:
-        raise BadInput(f"{host_list!r:.60} is not a usable list ({error})") from None
+    return hosts.expand(host_list) if optional(host_list) else []
 
 
 def optional(text: str | None) -> str | None:
