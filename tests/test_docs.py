@@ -12,6 +12,7 @@ import pytest
 from support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+COMMAND = re.compile(r"^\$ (.*)\n((?:[^$].*\n|\n)*)(?:\$ echo \$\?\n(\d+)\n)?", re.M)
 
 
 def examples(page):
@@ -25,11 +26,12 @@ def test_examples(page, tmp_path):
     for kind, text in examples(page):
         if kind == "python":
             subprocess.run([sys.executable, "-c", text], check=True, **options)
-        for command, shown in re.findall(r"^\$ (.*)\n((?:[^$].*\n|\n)*)", text, re.M):
+        for command, shown, status in COMMAND.findall(text):
             merged = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-            printed = subprocess.run(command, shell=True, **merged, **options).stdout
-            printed = re.sub(r" +$", "", printed, flags=re.M)
+            done = subprocess.run(command, shell=True, **merged, **options)
+            printed = re.sub(r" +$", "", done.stdout, flags=re.M)
             assert doctest.OutputChecker().check_output(shown, printed, doctest.ELLIPSIS), printed
+            assert done.returncode == int(status or 0), command
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
