@@ -84,10 +84,10 @@ class _Metrics(Collector):
         workers = [pool.worker for shard in shards for pool in shard.pools.values()]
         frozen = [worker.frozen_since.at for worker in workers if worker.frozen_since]
         episodes = sum(
-            run.is_episode
+            run.is_drift
             for shard in shards
-            for name in shard.pools
-            for _, run in shard.drift.open_runs(name)
+            for watch in shard.drift.watches.values()
+            for _, run in watch.open_runs()
         )
         saved_at = min((held.saved_at for held in owned.held.values()), default=time.monotonic())
         for name, meaning, value in (

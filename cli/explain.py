@@ -8,25 +8,28 @@ import click
 from msgspec.structs import asdict
 
 from resledger.cli import options
-from resledger.cli.audit import sentence
 from resledger.cli.fetch import query_source, replaying
-from resledger.cli.output import amounts, print_csv, print_json, print_table, printable
+from resledger.cli.output import print_csv, print_json, print_table, printable
+from resledger.projections.drift import sentences
+from resledger.projections.drift.faults import Fault, group
 from resledger.projections.drift.verdict import Scope
 from resledger.schemas import events
-from resledger.schemas.amounts import amount
+from resledger.schemas.amounts import amount, amounts
 from resledger.schemas.errors import BadInput
 from resledger.schemas.json_form import to_json
+from resledger.schemas.times import spelling
 from resledger.streams.log.address import Address, EventsFile, parse_source
 from resledger.streams.replay.auditing import audit
 from resledger.streams.replay.reader import Source
 from resledger.streams.replay.replay import Moment, ReplayBound, find_bound
 from resledger.streams.replay.reproducer import reproduce
-from resledger.streams.replay.timeline import Focus, TimelineEntry, read_timeline
+from resledger.streams.replay.timeline import Focus, Timeline, TimelineEntry, read_timeline
 from resledger.streams.transfer.copy import publish_events
 from resledger.streams.transfer.sinks import FileSink
 
 _TABLE_ROWS: Final = 200
 _SAMPLES_SHOWN: Final = 3
+_STEPS_SHOWN: Final = 20
 
 
 def _new_file(text: str) -> EventsFile:
@@ -80,11 +83,11 @@ async def _explain(
     export: EventsFile | None,
     form: str,
 ) -> None:
-    focus = Focus(worker, None, job, around, context)
+    focus, fault = Focus(worker, None, job, around, context, form == "table"), None
     async with replaying(address) as source:
         bound = await find_bound(source, moment)
         if number or (around is None and moment == Moment()):
-            focus = await _on_episode(source, bound, focus, resource, number)
+            focus, fault = await _on_episode(source, bound, focus, resource, number)
         timeline = await read_timeline(source, bound, focus)
         if not timeline.entries:
             whose = f"of job {job!r} on {worker!r}" if job else f"of the worker {worker!r}"
@@ -93,43 +96,53 @@ async def _explain(
             kept = await reproduce(source, bound, focus, timeline)
             await publish_events(kept, FileSink(export))
             click.echo(f"Wrote {len(kept):,} events to {export}", err=True)
-    _print(
-        focus,
-        timeline.entries,
-        resource or (focus.episode.resource if focus.episode else None),
-        form,
-    )
+    if form == "table":
+        _print_table(focus, fault, timeline, resource)
+    else:
+        _print_data(focus, timeline.entries, form)
 
 
 async def _on_episode(
     source: Source, bound: ReplayBound, focus: Focus, resource: str | None, number: int | None
-) -> Focus:
+) -> tuple[Focus, Fault | None]:
     episodes = (await audit(source, Scope(focus.worker, resource), bound)).episodes
-    if number is None:
-        episodes = [one for one in episodes if focus.job in (None, one.job)]
-    elif number > len(episodes):
+    faults = group(episodes)
+    if number is None and focus.job:
+        episodes = [one for one in episodes if any(focus.job in step.jobs for step in one.steps)]
+    elif number and number > len(episodes):
         raise BadInput(f"there is no episode {number}: {focus.worker!r} has {len(episodes)}")
-    return focus._replace(episode=episodes[(number or 1) - 1]) if episodes else focus
+    if not episodes:
+        return focus, None
+    episode = episodes[(number or 1) - 1]
+    return focus._replace(episode=episode), next(one for one in faults if episode in one.episodes)
 
 
-def _print(focus: Focus, entries: list[TimelineEntry], resource: str | None, form: str) -> None:
-    episode = focus.episode
+def _print_data(focus: Focus, entries: list[TimelineEntry], form: str) -> None:
     if form == "json":
         timeline = [{**asdict(entry), "event": to_json(entry.event)} for entry in entries]
-        print_json({"worker": focus.worker, "episode": episode, "timeline": timeline})
+        print_json({"worker": focus.worker, "episode": focus.episode, "timeline": timeline})
         return
-    if form == "csv":
-        names = [name for name in TimelineEntry.__struct_fields__ if name != "event"]
-        cells = (
-            [*(getattr(entry, name) for name in names), to_json(entry.event)] for entry in entries
-        )
-        print_csv([*names, "event"], cells)
-        return
-    if episode:
-        peak = amount(episode.resource, episode.peak, sign=True)
-        title = f"{episode.worker}: {episode.resource} was off by up to {peak}. {sentence(episode)}"
-        click.echo(printable(title) + "\n")
-    rows = [_row(entry, focus, resource) for entry in entries]
+    names = [name for name in TimelineEntry.__struct_fields__ if name != "event"]
+    cells = ([*(getattr(one, name) for name in names), to_json(one.event)] for one in entries)
+    print_csv([*names, "event"], cells)
+
+
+def _print_table(
+    focus: Focus, fault: Fault | None, timeline: Timeline, resource: str | None
+) -> None:
+    spell = spelling(entry.at for entry in timeline.entries)
+    if fault:
+        peaks, steps = sentences.peaks(fault), fault.steps if len(fault.steps) > 1 else []
+        lines = [f"{focus.worker} was off by up to {peaks}. {sentences.sentence(fault, spell)}"]
+        lines += [f"  {sentences.step_sentence(one, spell)}" for one in steps[:_STEPS_SHOWN]]
+        if len(steps) > _STEPS_SHOWN:
+            lines.append(f"  {len(steps) - _STEPS_SHOWN} more steps: see audit --format json")
+        click.echo("\n".join(map(printable, lines)) + "\n")
+    resource = resource or (focus.episode.resource if focus.episode else None)
+    rows = [_row(entry, focus, resource) for entry in timeline.entries]
+    for row, entry in zip(rows, timeline.entries):
+        if run := timeline.folded.get(entry.offset):
+            row[-2] = f"{run[0]:,} rounds, until {spell(run[1].at)}"
     if (hidden := len(rows) - _TABLE_ROWS) > 1:
         gap = ["...", *[""] * 6, f"{hidden:,} more events: see --format csv"]
         rows[_TABLE_ROWS // 2 : -_TABLE_ROWS // 2] = [gap]

@@ -41,7 +41,7 @@ def cli() -> None:
 
     \b
     Example:     resledger demo
-    Exit status: 0 fine, 1 failure, 2 bad usage or input, 3 drift found.
+    Exit status: 0 fine, 1 failure, 2 bad usage or input, 3 drift found, 4 no verdict.
     """
 
 

@@ -3,17 +3,20 @@
 import csv
 import logging
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from decimal import Decimal
 from typing import Any, Final
 
 import msgspec
 
-from resledger.schemas.amounts import amount
-from resledger.schemas.rows import EventRef, Explanation
+from resledger.schemas.amounts import amounts
+from resledger.schemas.rows import EventRef, Explanation, Step
+from resledger.schemas.times import spelling
 
-DRIFT_FOUND: Final = 3  # An exit status.
+# Exit statuses.
+DRIFT_FOUND: Final = 3
+NO_VERDICT: Final = 4
 
 _JSON: Final = msgspec.json.Encoder(decimal_format="number")
 _FORMULA_STARTS: Final = ("=", "+", "-", "@", "\t", "\r", "\n")
@@ -29,17 +32,6 @@ def printable(text: str) -> str:
 class PrintableFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:  # noqa: N802
         return printable(super().formatMessage(record))
-
-
-def amounts(by_resource: Mapping[str, Any], sign: bool = False) -> str:
-    return ", ".join(
-        f"{name} {amount(name, part, sign) if isinstance(part, int) else '+'.join(part)}"
-        for name, part in by_resource.items()
-    )
-
-
-def short_time(moment: datetime) -> str:
-    return moment.strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 def print_json(answer: object) -> None:
@@ -81,26 +73,30 @@ def print_table(names: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
     from tabulate import tabulate
 
     headers = [printable(name.replace("_", " ").upper()) for name in names]
-    cells = [[printable(_table_cell(cell)) for cell in row] for row in rows]
+    values = [list(row) for row in rows]
+    spell = spelling(cell for row in values for cell in row if isinstance(cell, datetime))
+    cells = [[printable(_table_cell(cell, spell)) for cell in row] for row in values]
     print(tabulate(cells, headers, "plain", disable_numparse=True))
 
 
-def _table_cell(value: Any) -> str:
+def _table_cell(value: Any, spell: Callable[[datetime], str]) -> str:
     match value:
         case bool():
             return "yes" if value else "no"
         case datetime():
-            return short_time(value)
+            return spell(value)
         case Mapping() if value:
             return amounts(value)
         case tuple() if value:
-            return ", ".join(map(_table_cell, value))
+            return ", ".join(_table_cell(one, spell) for one in value)
         case None | () | {}:
             return "-"
         case EventRef():
             return f"{value.type} at {value.log_partition}:{value.offset}"
         case Explanation():
             return f"{value.cause} {value.job or ''}".strip()
+        case Step():
+            return " ".join([f"{value.amount:+}", value.cause, *value.jobs])
     return str(value)
 
 
@@ -110,10 +106,6 @@ def _csv_cell(value: Any) -> object:
         # The quote keeps a spreadsheet from running the cell as a formula.
         return "'" * plain.lstrip(" ").startswith(_FORMULA_STARTS) + printable(plain)
     return "" if plain in (None, {}) else printable(_JSON.encode(plain).decode())
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def time_log_lines() -> None:

@@ -4,25 +4,24 @@ import asyncio
 from collections.abc import Iterable
 from pathlib import Path
 from random import Random
-from typing import Final, get_args
+from typing import Final
 
 import click
 
 from resledger.cli import options
-from resledger.cli.output import counted
 from resledger.cli.process import progress_bar, stop_on_signal
+from resledger.projections.drift.sentences import counted
 from resledger.schemas.errors import BadInput
 from resledger.schemas.events import Event
 from resledger.schemas.rows import Cause
 from resledger.streams.log.address import EventsFile, Kafka, SourceAddress, parse_source
 from resledger.streams.replay.reader import FileSource, open_source
 from resledger.streams.simulation import cluster
-from resledger.streams.simulation.faulty_scheduler import DeltaScheduler
+from resledger.streams.simulation.faulty_scheduler import FAULTS, DeltaScheduler
 from resledger.streams.transfer.copy import Published, publish_events, publish_file, publish_log
 from resledger.streams.transfer.sinks import Sink, open_sink
 from resledger.streams.transfer.stdin import follow
 
-_FAULTS: Final = [c for c in get_args(Cause) if c not in ("shared-release", "unexplained")]
 _STDIN: Final = EventsFile(None)
 
 to_option: Final = click.option(
@@ -118,10 +117,10 @@ def _report(published: Published, target: SourceAddress, sink: Sink) -> None:
 @click.option(
     "--fault",
     "faults",
-    type=click.Choice(_FAULTS),
+    type=click.Choice(FAULTS),
     metavar="CAUSE",
     multiple=True,
-    help=f"A fault of that scheduler, any number of: {', '.join(_FAULTS)}.",
+    help=f"A fault of that scheduler, any number of: {', '.join(FAULTS)}.",
 )
 @click.option("--fault-rate", type=click.FloatRange(0, 1), default=0.1, help="Per opportunity.")
 @options.partitions_option

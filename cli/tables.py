@@ -19,6 +19,7 @@ from resledger.projections.tables.catalog import (
     POOLS,
     REPORTS,
     ROUNDS,
+    TIMING,
 )
 from resledger.projections.tables.query import Table
 from resledger.streams.log.address import Address, Service
@@ -74,6 +75,7 @@ COMMANDS: Final = (
     table_command(
         HISTORY, "Recent reports and freezes, and those of the last episode.", "worker", "resource"
     ),
+    table_command(TIMING, "The lag and skew that each worker's events have shown.", "worker"),
     table_command(FINDINGS, "What the ledger found wrong on a worker.", "worker", "kind"),
     table_command(PARTITIONS, "Each cluster partition's capacity and use.", "partition"),
     table_command(ACCOUNTS, "What each account holds, and what is open to it.", "account"),

@@ -10,8 +10,10 @@ from resledger.projections.tables.catalog import (
     POOLS,
     REPORTS,
     ROUNDS,
+    TIMING,
 )
 from resledger.projections.tables.findings import FINDINGS
+from resledger.projections.testing import assert_no_drift, audit_events
 
 __all__ = [
     "ACCOUNTS",
@@ -24,5 +26,8 @@ __all__ = [
     "POOLS",
     "REPORTS",
     "ROUNDS",
+    "TIMING",
     "Ledger",
+    "assert_no_drift",
+    "audit_events",
 ]

@@ -1,7 +1,7 @@
 """Typed events and table rows, with their Avro and JSON forms."""
 
 from resledger.schemas.avro import decode, encode
-from resledger.schemas.errors import BadInput, InvalidEvent, LedgerError, Unavailable
+from resledger.schemas.errors import BadInput, BufferFull, InvalidEvent, LedgerError, Unavailable
 from resledger.schemas.events import (
     Event,
     JobFinished,
@@ -24,6 +24,7 @@ from resledger.schemas.times import Micros, micros, now
 
 __all__ = [
     "BadInput",
+    "BufferFull",
     "Event",
     "InvalidEvent",
     "JobFinished",

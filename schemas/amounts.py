@@ -1,8 +1,9 @@
 """Amounts as people read and write them."""
 
 import re
+from collections.abc import Mapping
 from decimal import Decimal
-from typing import Final
+from typing import Any, Final
 
 import humanize
 
@@ -34,3 +35,10 @@ def parse_amount(value: object) -> int:
 
 def shown(value: object) -> str:
     return f"{value:.60}" if isinstance(value, Decimal) else f"{value!r:.60}"
+
+
+def amounts(by_resource: Mapping[str, Any], sign: bool = False) -> str:
+    return ", ".join(
+        f"{name} {amount(name, part, sign) if isinstance(part, int) else '+'.join(part)}"
+        for name, part in by_resource.items()
+    )

@@ -26,6 +26,10 @@ class Unreachable(LedgerError):
     """Kafka did not answer. A running worker waits and tries again."""
 
 
+class BufferFull(LedgerError):
+    """A producer has more waiting than it may keep, so it did not take these events."""
+
+
 class BadInput(LedgerError):
     """An address, option, query or file cannot be used as given."""
 

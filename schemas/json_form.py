@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from decimal import Decimal
 from functools import partial
-from typing import Any, Final
+from typing import Any, Final, cast
 
 import msgspec
 
@@ -16,6 +16,7 @@ from resledger.schemas.events import (
     EVENT_TYPES,
     MAX_AMOUNT,
     NOT_MEASURED,
+    TYPE_NAMES,
     Event,
     ListedJob,
     from_fields,
@@ -164,3 +165,7 @@ _SPELLINGS: Final[Mapping[str, Callable[[Any], Any]]] = {
     "status": lambda value: str(value).strip().upper(),
     "basis": lambda value: str(value).strip().lower(),
 }
+
+
+def as_event(given: Event | Mapping[str, Any]) -> Event:
+    return cast(Event, given) if type(given) in TYPE_NAMES else from_json(given)

@@ -2,26 +2,12 @@
 
 from datetime import datetime
 from decimal import Decimal
-from typing import Literal
 
 from msgspec import Struct
 
 from resledger.schemas.events import Basis, Status
 
-Cause = Literal[
-    "tick-while-frozen",
-    "charge-while-frozen",
-    "reset-while-frozen",
-    "sentinel-charged",
-    "usage-reset-by-resync",
-    "missed-charge",
-    "double-charge",
-    "missed-release",
-    "double-release",
-    "shared-release",
-    "awaiting-rebuild",
-    "unexplained",
-]
+Cause = str  # One of those in projections/drift/mistakes.py. A later release may add more.
 
 
 class Row(Struct, frozen=True, gc=False):
@@ -85,8 +71,25 @@ class Explanation(Struct, frozen=True, gc=False):
     event: EventRef | None
 
 
+class Step(Struct, frozen=True, gc=False):
+    """One change in a difference, made between the reports at `since` and `at`.
+
+    `jobs` are to blame. `suspects` fit equally well, and some may be innocent. Where nothing
+    fits, `window` has the events between the two reports, if they are few.
+    """
+
+    at: datetime
+    amount: int
+    cause: Cause
+    jobs: tuple[str, ...]
+    event: EventRef | None
+    since: datetime | None
+    suspects: tuple[str, ...]
+    window: tuple[EventRef, ...]
+
+
 class Episode(Row, frozen=True):
-    """Drift. `cause`, `job` and `event` are what all of the `candidates` explanations share."""
+    """Drift. `cause`, `job` and `event` are what its steps share."""
 
     worker: str
     resource: str
@@ -101,6 +104,29 @@ class Episode(Row, frozen=True):
     event: EventRef | None
     candidates: int
     explanations: tuple[Explanation, ...]
+    steps: tuple[Step, ...] = ()
+
+
+class UnconfirmedRun(Row, frozen=True):
+    """Reports that differed, too briefly or too near other events to be called drift."""
+
+    worker: str
+    resource: str
+    basis: Basis
+    first_seen: datetime
+    last_seen: datetime
+    peak: int
+    reports: int
+
+
+class TimingRow(Row, frozen=True):
+    """The flaws of timing that a worker's events have shown."""
+
+    worker: str
+    lag_seconds: float
+    skew_seconds: float | None
+    dropped: dict[str, int]
+    unjudged: int
 
 
 class ReportRow(Row, frozen=True):

@@ -1,8 +1,10 @@
 """Event time: whole microseconds since the epoch, so that no float takes part in ordering."""
 
 import time
+from collections.abc import Callable, Iterable
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
+from functools import partial
 from typing import Final, NewType
 
 import msgspec
@@ -55,3 +57,16 @@ def as_datetime(at: int) -> datetime:
 def rfc3339(at: int) -> str:
     text: str = msgspec.to_builtins(as_datetime(at))
     return text
+
+
+def spelling(moments: Iterable[datetime]) -> Callable[[datetime], str]:
+    """A short form, with as many decimals as it takes to tell these moments apart."""
+    distinct = set(moments)
+
+    def spell(moment: datetime, unit: str) -> str:
+        return moment.isoformat(timespec=unit).replace("+00:00", "Z")
+
+    for unit in "seconds", "milliseconds", "microseconds":
+        if len({spell(one, unit) for one in distinct}) == len(distinct):
+            break
+    return partial(spell, unit=unit)

@@ -7,6 +7,7 @@ from typing import Final
 import msgspec
 from msgspec.structs import asdict
 
+from resledger.projections.drift.detector import EpisodeKey
 from resledger.projections.shard.shard import Shard
 from resledger.projections.tables.catalog import DRIFT, pool_row
 from resledger.schemas import avro
@@ -31,8 +32,13 @@ def pool_message(shard: Shard, name: str) -> Message:
     return shard.partition, name.encode(), avro.pack("pool", {**fields, "offset": shard.offset})
 
 
-def episode_message(partition: int, episode: Episode) -> Message:
+def episode_message(partition: int, episode: Episode | EpisodeKey) -> Message:
+    """A key alone deletes an episode that was withdrawn."""
+    if not isinstance(episode, Episode):
+        return partition, msgspec.json.encode(episode), None
     fields = msgspec.to_builtins(episode, builtin_types=[datetime])
+    for step in fields["steps"]:
+        step["amount"] = saturate(step["amount"])
     value = avro.pack("episode", {**fields, "peak": saturate(episode.peak)})
     return partition, msgspec.json.encode(DRIFT.key_of(episode)), value
 

@@ -1,19 +1,28 @@
 """Publishing events from Python."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import AsyncExitStack
 from typing import Any, Self
 
 from resledger.schemas.errors import LedgerError
-from resledger.schemas.events import TYPE_NAMES, Event, check_date
-from resledger.schemas.json_form import from_json
+from resledger.schemas.events import Event, check_date
+from resledger.schemas.json_form import as_event
 from resledger.schemas.position import Position
 from resledger.schemas.times import now
 from resledger.streams.log.address import parse_log
 from resledger.streams.log.open import open_log
 from resledger.streams.log.protocol import Log, Message
 from resledger.streams.log.routing import to_messages
+
+
+def encode(events: Iterable[Event | Mapping[str, Any]], partitions: int) -> list[Message]:
+    messages: list[Message] = []
+    appended_at = now()
+    for event in map(as_event, events):
+        messages += to_messages(event, partitions)
+        check_date(event, appended_at)
+    return messages
 
 
 class Producer:
@@ -44,11 +53,5 @@ class Producer:
         """
         if self._log is None:
             raise LedgerError("the producer is not open: use `async with Producer(...)`")
-        messages: list[Message] = []
-        appended_at = now()
-        for given in events:
-            event: Any = given if type(given) in TYPE_NAMES else from_json(given)
-            messages += to_messages(event, self._log.partitions)
-            check_date(event, appended_at)
-        self.position.advance(await self._log.append(messages))
+        self.position.advance(await self._log.append(encode(events, self._log.partitions)))
         return Position(self.position)

@@ -8,6 +8,8 @@ from resledger.schemas import JobFinished, JobStarted, PoolReported, micros
 from resledger.streams.simulation.cluster import STEP, Workload, simulate
 from resledger.streams.simulation.faulty_scheduler import DeltaScheduler
 
+from scoring import names
+
 BUSY = Workload(
     workers=60,
     steps=600,
@@ -66,19 +68,13 @@ def judge(episode, faults):
     """The fault behind an episode, and whether the audit was right, wrong or vague about it."""
     last_seen = micros(episode.last_seen)
     fault = [one for one in faults[episode.worker] if one[0].event.at < last_seen][-1]
-    if episode.cause == "unexplained":
-        return fault, "vague"
-    jobs = {
-        one.job
-        for one in fault
-        if one.cause == episode.cause
-        and (episode.event is None or one.event.at == micros(episode.event.at))
-    }
-    if not jobs or episode.job not in {None, *jobs}:
+    jobs, causes = {one.job for one in fault}, {one.cause for one in fault}
+    if None in jobs:  # The mistake was of a whole event, and so of any of its jobs.
+        jobs |= names(episode)
+    if not names(episode) <= jobs or episode.cause not in {"unexplained", "several", *causes}:
         return fault, "wrong"
-    # With several jobs mishandled in one event, naming none of them is the right answer.
-    named = episode.job is not None or jobs == {None} or (episode.event and len(jobs) > 1)
-    return fault, "right" if named else "vague"
+    named = names(episode) or None in jobs or (episode.event and len(jobs) > 1)
+    return fault, "right" if named and episode.cause in causes else "vague"
 
 
 def kind_of(fault):

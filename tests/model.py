@@ -4,6 +4,7 @@ It keeps no totals and forgets nothing to save memory. Times are microseconds.
 """
 
 HOUR = 3600 * 10**6
+SKEW = 10 * 10**6
 BEFORE_ALL = float("-inf")
 LABELS = ("account", "user", "partition", "devices")
 
@@ -19,12 +20,17 @@ def charge(job):
     return {n: max(job["reserved"].get(n, 0), job["samples"].get(n, 0)) for n in names}
 
 
+def too_early(e, job):
+    return e["at"] < job["start"] - (0 if job["rerun"] else SKEW)
+
+
 class Worker:
     def __init__(self):
         self.status = "OK"
         self.capacity = {}
         self.jobs = {}
         self.ends = {}
+        self.losses = {}
         self.times = []
         self.accepted = {}
         self.held = None
@@ -32,9 +38,14 @@ class Worker:
     def in_use(self):
         return add_up(map(charge, self.jobs.values())) if self.held is None else self.held
 
-    def end_of(self, job):
-        live = [end for end in self.ends.get(job, []) if max(self.times) - end <= HOUR]
-        return max(live, default=None)
+    def latest(self, times, job):
+        live = [at for at in times.get(job, []) if max(self.times) - at <= HOUR]
+        return max(live, default=BEFORE_ALL)
+
+    def lose(self, jobs, at):
+        for id_ in jobs:
+            del self.jobs[id_]
+            self.losses.setdefault(id_, []).append(at)
 
     def is_newest(self, e):
         return e["at"] >= self.accepted.get(e["type"], BEFORE_ALL)
@@ -50,17 +61,21 @@ class Worker:
             self.status = e["status"]
             self.held = self.in_use() if self.status in ("RECONCILING", "UNAVAIL") else None
             if self.status == "REMOVED":
-                self.jobs = {}
+                self.lose(list(self.jobs), e["at"])
 
     def job_started(self, e):
-        end, job = self.end_of(e["job"]), self.jobs.get(e["job"])
-        if (end is None or e["at"] > end) and (job is None or job["start"] < e["at"]):
-            self.jobs[e["job"]] = {**e, "start": e["at"], "change": e["at"], "samples": {}}
+        end, loss = (self.latest(times, e["job"]) for times in (self.ends, self.losses))
+        job = self.jobs.get(e["job"])
+        if e["at"] > max(end, job["start"] if job else loss):
+            rerun = max(end, loss, job["start"] if job else BEFORE_ALL) > BEFORE_ALL
+            started = {"start": e["at"], "change": e["at"], "samples": {}, "rerun": rerun}
+            self.jobs[e["job"]] = {**e, **started}
 
     def job_finished(self, e):
-        if e["job"] not in self.jobs or self.jobs[e["job"]]["start"] <= e["at"]:
+        job = self.jobs.get(e["job"])
+        if not job or not too_early(e, job):
             self.jobs.pop(e["job"], None)
-            self.ends.setdefault(e["job"], []).append(e["at"])
+            self.ends.setdefault(e["job"], []).append(max(e["at"], job["start"] if job else 0))
 
     def job_resized(self, e):
         job = self.jobs.get(e["job"])
@@ -78,7 +93,7 @@ class Worker:
         for name, samples in e["usage"].items():
             for id_, sample in samples.items():
                 job = self.jobs.get(id_)
-                if self.held is None and job and 0 <= sample < 2**53 and e["at"] >= job["start"]:
+                if self.held is None and job and 0 <= sample < 2**53 and not too_early(e, job):
                     job["samples"][name] = sample
 
     def resync(self, e):
@@ -86,22 +101,26 @@ class Worker:
             return
         for listed in e["jobs"]:
             start = BEFORE_ALL if listed["started_at"] is None else listed["started_at"]
-            job, end = self.jobs.get(listed["job"]), self.end_of(listed["job"])
+            start = BEFORE_ALL if start > e["at"] + SKEW else start
+            job, end = self.jobs.get(listed["job"]), self.latest(self.ends, listed["job"])
             if job and job["change"] <= e["at"]:
                 job.update({label: listed[label] for label in LABELS if listed[label] is not None})
                 job.update(reserved=listed["reserved"], change=e["at"])
+                job["rerun"] |= BEFORE_ALL < job["start"] < start
                 job["start"] = max(job["start"], start)
-            elif not job and (end is None or start > end):
-                adopted = {"start": start, "change": e["at"], "samples": {}}
+            elif not job and (end == BEFORE_ALL or start > end):
+                adopted = {
+                    "start": start,
+                    "change": e["at"],
+                    "samples": {},
+                    "rerun": end > BEFORE_ALL,
+                }
                 self.jobs[listed["job"]] = {**listed, **adopted}
         if e["complete"]:
             self.accepted["resync"] = e["at"]
             listed = {job["job"] for job in e["jobs"]}
-            self.jobs = {
-                id_: job
-                for id_, job in self.jobs.items()
-                if id_ in listed or job["change"] >= e["at"]
-            }
+            older = [id_ for id_, job in self.jobs.items() if job["change"] < e["at"]]
+            self.lose([id_ for id_ in older if id_ not in listed], e["at"])
 
     def pool_reported(self, e):
         pass
@@ -156,51 +175,3 @@ class Model:
             for name, worker in sorted(self.workers.items())
             for id_, job in sorted(worker.jobs.items())
         ]
-
-
-def episodes(events):
-    """The contract's episodes and the count of other runs, from every figure there ever was."""
-    model, series, accepted = Model(), {}, {}
-    found, unconfirmed = [], 0
-
-    def close(key, state, resolved_at):
-        nonlocal unconfirmed
-        run = state["run"]
-        if len(run) > 1 and any(outside for _, _, outside in run):
-            peak = max((difference for _, difference, _ in run), key=abs)
-            found.append((*key, run[0][0], run[-1][0], resolved_at, peak))
-        elif run:
-            unconfirmed += 1
-        state["run"] = []
-
-    def figure(name, resource, basis):
-        worker = model.workers[name]
-        reserved = (job["reserved"] for job in worker.jobs.values())
-        return (worker.in_use() if basis == "charged" else add_up(reserved)).get(resource, 0)
-
-    for e in events:
-        model.apply(e)
-        name = e.get("worker")
-        for forgotten in series.keys() - model.workers.keys() if name is None else ():
-            for key, state in series.pop(forgotten).items():
-                close(key, state, None)
-            accepted = {key: at for key, at in accepted.items() if key[0] != forgotten}
-        for key, state in series.get(name, {}).items():
-            state["figures"].append(figure(*key))
-        if e["type"] != "pool_reported" or e["at"] <= accepted.get((name, e["basis"]), BEFORE_ALL):
-            continue
-        accepted[name, e["basis"]] = e["at"]
-        for resource, reported in e["in_use"].items():
-            key = name, resource, e["basis"]
-            state = series.setdefault(name, {}).setdefault(key, {"figures": [], "run": []})
-            covered, difference = state["figures"], reported - figure(*key)
-            if state["run"] and state["run"][0][1] * difference <= 0:
-                close(key, state, e["at"])
-            if difference:
-                outside = bool(covered) and not min(covered) <= reported <= max(covered)
-                state["run"].append((e["at"], difference, outside))
-            state["figures"] = [figure(*key)]
-    for of_worker in series.values():
-        for key, state in of_worker.items():
-            close(key, state, None)
-    return sorted(found, key=lambda episode: episode[:4]), unconfirmed

@@ -86,7 +86,7 @@ def test_a_long_replay_shows_progress_on_a_terminal_only(tmp_path):
     assert run("counts", "--from", INCIDENT).stderr == ""
 
 
-def test_the_table_is_one_plain_line_an_episode():
+def test_the_table_is_one_plain_line_a_fault():
     _, row, _, summary = run("audit", "--from", INCIDENT, status=3).stdout.splitlines()
     assert " ".join(row.split()) == (
         "n1 mem +4.0 GiB 2026-09-15T09:00:21Z 20 seconds tick-while-frozen The scheduler applied "
@@ -102,7 +102,7 @@ def test_with_no_reports_it_says_that_nothing_could_be_compared(form):
         [INCIDENT, "--worker", "n9"],
         [INCIDENT, "--resource", "cpu"],
     ):
-        done = run("audit", "--from", *arguments, "--format", form)
+        done = run("audit", "--from", *arguments, "--format", form, status=4)
         assert "Nothing could be compared" in done.stdout + done.stderr
 
 
@@ -153,7 +153,7 @@ def test_awaiting_a_rebuild_is_listed_and_is_not_drift(tmp_path):
 
 
 def test_the_audit_goes_back_to_the_log_for_evidence_that_workers_do_not_keep(tmp_path):
-    jobs = range(1, 6001)
+    jobs = range(1, 9001)
     source = write(
         tmp_path / "events.jsonl",
         [
@@ -235,7 +235,8 @@ def test_explain_a_moment_or_a_job():
 
 def test_an_export_is_small_and_reproduces_the_episode(faulty, tmp_path):
     def verdict(episode):
-        placeless = {**episode, "explanations": None}
+        steps = [(one["at"], one["amount"], one["cause"], one["jobs"]) for one in episode["steps"]]
+        placeless = {**episode, "explanations": None, "steps": steps}
         return {**placeless, "event": episode["event"] and episode["event"]["at"]}
 
     whole = sum('"n03"' in line for line in faulty.read_text().splitlines())

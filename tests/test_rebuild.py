@@ -21,6 +21,7 @@ FACTS = {
     **dict.fromkeys(["account", "user", "partition"], "other"),
     "devices": {"gpu": ("0",)},
     "holds": (),
+    "is_rerun": True,
 }
 ROUND = event("round", 9, round=2)
 

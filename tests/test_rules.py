@@ -8,6 +8,8 @@ from resledger.schemas import InvalidEvent, JobStarted
 from support import event
 
 START = event("job_started", 10, job="a", reserved={"mem": 5})
+RERUN = event("job_started", 20, job="a", reserved={"mem": 5})
+LATE_START = event("job_started", 30, job="b", reserved={"mem": 5})
 FREEZE = event("worker_status", 10, status="RECONCILING")
 
 
@@ -32,7 +34,8 @@ def in_use(*events):
         ("stale-start", START, event("job_started", 10, job="a", reserved={"mem": 6})),
         ("stale-start", event("job_finished", 11, job="b"),
             event("job_started", 11, job="b", reserved={"mem": 6})),
-        ("stale-finish", START, event("job_finished", 9, job="a")),
+        ("stale-finish", RERUN, event("job_finished", 19, job="a")),
+        ("stale-finish", LATE_START, event("job_finished", 19.9, job="b")),
         ("stale-resize", START, event("job_resized", 9, job="a", reserved={})),
         ("stale-resync", push(9), push(8, {"job": "b", "reserved": {"mem": 1}})),
         ("stale-report", event("pool_reported", 10, in_use={}),
@@ -44,7 +47,8 @@ def in_use(*events):
         ("skipped-tick-frozen", FREEZE, tick(11, 9)),
         ("ignored-resize-untracked", START, event("job_resized", 11, job="b", reserved={"mem": 1})),
         ("ignored-sample-untracked", START, tick(11, 9, "b")),
-        ("ignored-sample-before-start", START, tick(9, 9)),
+        ("ignored-sample-before-start", RERUN, tick(19, 9)),
+        ("ignored-sample-before-start", LATE_START, tick(19.9, 9, "b")),
         ("ignored-sample-not-measured", START, tick(11, 2**53)),
         ("ignored-sample-not-measured", START, tick(11, None)),
         ("ignored-round-repeated", event("round", 11, round=1), event("round", 11, round=1)),
@@ -63,6 +67,25 @@ def test_no_number_of_resyncs_and_ticks_adds_an_overage_again(status):
     storm = [push(20, {"job": "a", "reserved": {"mem": 5}}), tick(20, 8)] * 50
     freeze = event("worker_status", 12, status=status)
     assert in_use(START, tick(11, 8), freeze, *storm) == {"mem": 8}
+
+
+def test_a_finish_or_a_sample_may_be_dated_ten_seconds_before_a_first_run():
+    assert in_use(LATE_START, event("job_finished", 20, job="b")) == {}
+    assert in_use(LATE_START, event("job_finished", 20, job="b"), LATE_START) == {}
+    assert in_use(LATE_START, tick(20, 9, "b")) == {"mem": 9}
+
+
+@pytest.mark.parametrize("loss", [push(15), event("worker_status", 15, status="REMOVED")])
+def test_a_lost_job_comes_back_only_as_a_new_run(loss):
+    back = event("worker_status", 16, status="OK")
+    assert in_use(START, loss, back, START) == {}
+    assert in_use(START, loss, back, RERUN, event("job_finished", 14, job="a")) == {"mem": 5}
+
+
+def test_a_start_in_the_future_does_not_keep_a_job_alive():
+    ahead = push(11, {"job": "a", "reserved": {"mem": 5}, "started_at": 10**9})
+    assert in_use(ahead, event("job_finished", 12, job="a")) == {}
+    assert in_use(START, ahead, tick(12, 9)) == {"mem": 9}
 
 
 def test_a_pool_cannot_be_written_from_outside():

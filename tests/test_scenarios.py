@@ -33,7 +33,8 @@ def test_episodes(request, scenario, kind):
         run("publish", "--from", scenario, "--to", source := request.getfixturevalue("kafka_log"))
         for at, pools in wanted["pools_at"].items():
             assert shown(ask("pools", source, "--at", at), pools) == pools
-    episodes = ask("audit", source, status=3 if wanted["episodes"] else 0)["episodes"]
+    status = 3 if wanted["episodes"] else 0 if "pool_reported" in scenario.read_text() else 4
+    episodes = ask("audit", source, status=status)["episodes"]
     assert shown(episodes, wanted["episodes"]) == wanted["episodes"]
 
 

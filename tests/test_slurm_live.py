@@ -280,7 +280,7 @@ def test_jobs_hidden_by_private_data_are_an_error(cluster, embedded_log):
     log.parent.chmod(0o777)
     # Privileges go after the imports, as the checkout may be closed to other users.
     as_nobody = (
-        "import os, concurrent.futures.thread, resledger.streams.embedded_log;"
+        "import os, concurrent.futures.thread, resledger.streams.log.sqlite.storage;"
         "from resledger.cli.main import main; os.setgid(65534); os.setuid(65534); main()"
     )
     command = [RESLEDGER[0], "-c", as_nobody, "bridge", "slurm", "--to", log, "--polls", "1"]

@@ -162,12 +162,12 @@ ADMIN = {"workers": ["n1"], "accounts": ["admin"], "start": 0, "end": 50}
         ("reserved-for-others", ("b",),
             [event("reservation_defined", 1, reservation="r", devices={"gpu": ["GPU-5f1c"]}, **ADMIN),
              start(2, "b", account="ml", devices={"gpu": ["GPU-5f1c"]})],
-            event("job_finished", 50, "n2", job="x")),
+            event("round", 50, round=1)),
         ("jobs-lost", ("a",), [push(2)], event("job_finished", 9, job="a")),
         ("jobs-lost", ("a",), [push(2)], push(9)),
         ("jobs-adopted", ("b",), [push(2, "a", "b")], event("job_finished", 9, job="b")),
         ("long-freeze", ("a",),
-            [event("worker_status", 2, status="UNAVAIL"), event("job_finished", 603, "n2", job="x")],
+            [event("worker_status", 2, status="UNAVAIL"), event("round", 603, round=1)],
             event("worker_status", 700, status="OK")),
     ],
 )  # fmt: skip
@@ -181,6 +181,14 @@ def test_a_finding_says_where_it_began_and_goes_when_it_no_longer_holds(
     assert (found.worker, found.kind, found.jobs) == ("n1", kind, jobs)
     assert (found.offset, found.at.timestamp()) == (2, 2)
     assert ledger.fold([clearing]).rows(FINDINGS) == []
+
+
+def test_one_workers_fast_clock_ages_no_other_workers_freeze():
+    frozen = event("worker_status", 2, status="UNAVAIL")
+    ledger = Ledger().fold([frozen, event("job_finished", 3000, "n2", job="x")])
+    assert ledger.rows(FINDINGS) == []
+    ledger.fold([event("job_finished", 603, "n3", job="x")])
+    assert [(one.worker, one.kind) for one in ledger.rows(FINDINGS)] == [("n1", "long-freeze")]
 
 
 def test_changes_lists_what_each_definition_changed():

@@ -1,12 +1,12 @@
 """The ledger's and the scheduler's figures over time, for the `history` table and the chart.
 
-Every gauge has some, so they are packed into bytes, which take a fifth of what objects would.
+Every series has some, so they are packed into bytes, which take a fifth of what objects would.
 """
 
 from struct import Struct
 from typing import Final
 
-from resledger.projections.drift.evidence import Gauge
+from resledger.projections.drift.state import Series
 from resledger.schemas.events import saturate
 
 Point = tuple[int, int, int | None, bool]  # The time, both figures, and whether it was frozen.
@@ -16,24 +16,24 @@ _RECENT_BYTES: Final = 24 * _POINT.size
 _INCIDENT_BYTES: Final = 96 * _POINT.size
 
 
-def plot(gauge: Gauge, at: int, ledger: int, reported: int | None, frozen: bool) -> None:
+def plot(series: Series, at: int, ledger: int, reported: int | None, frozen: bool) -> None:
     point = _POINT.pack(at, saturate(ledger), reported or 0, reported is not None, frozen)
-    recent, run = gauge.recent + point, gauge.run
+    recent, run = series.recent + point, series.run
     if run and run.is_episode:
-        incident = gauge.incident
+        incident = series.incident
         if not incident or _POINT.unpack(incident[-_POINT.size :])[0] < run.first_seen:
-            gauge.incident = recent
+            series.incident = recent
         elif len(incident) < _INCIDENT_BYTES:
-            gauge.incident += point
-    gauge.recent, gauge.frozen = recent[-_RECENT_BYTES:], frozen
+            series.incident += point
+    series.recent, series.frozen = recent[-_RECENT_BYTES:], frozen
 
 
-def points(gauge: Gauge) -> list[Point]:
+def points(series: Series) -> list[Point]:
     """In order of time, with the last one plotted at each."""
     by_time = {
         at: (at, ledger, reported if was_reported else None, frozen)
         for at, ledger, reported, was_reported, frozen in _POINT.iter_unpack(
-            gauge.incident + gauge.recent
+            series.incident + series.recent
         )
     }
     return [by_time[at] for at in sorted(by_time)]

@@ -1,47 +1,46 @@
-"""Comparing a scheduler's reports with the ledger: runs of differences, and which are episodes.
+"""One partition's drift. It observes the live fold, and never changes a pool.
 
-The live workers and the audit both fold through this, so they cannot disagree about an episode.
+Stream workers and the audit both fold through this, so they cannot disagree about an episode.
 """
 
-from collections import deque
-from collections.abc import Mapping, Sequence
+from collections import Counter, deque
+from collections.abc import Mapping
+from datetime import datetime
 from typing import Final, Protocol, final
 
-from resledger.projections.drift import chart_points, clues
-from resledger.projections.drift.causes import Case, explain
-from resledger.projections.drift.evidence import Gauge, Reading, Run, Suspect, Trail
+from resledger.projections.drift import chart_points, comparing, doubts, retention, timing
+from resledger.projections.drift.changes import note_later_event
+from resledger.projections.drift.episodes import episode_row
+from resledger.projections.drift.journal import Entry, Journal
+from resledger.projections.drift.recorder import Recorder
+from resledger.projections.drift.state import Comparison, Ended, Reading, Run, Series
+from resledger.projections.drift.watch import Watch, size_of
+from resledger.projections.fold.facts import NEVER, Worker
+from resledger.projections.fold.log_point import LogPoint
 from resledger.projections.fold.pool import Pool
+from resledger.projections.fold.rules import MAX_SKEW, Refusal
 from resledger.schemas.events import (
-    MAX_LONG,
     MAX_RESOURCES,
+    Basis,
+    JobFinished,
+    JobResized,
+    JobStarted,
     PoolReported,
-    Round,
+    Resync,
     Rusage,
     WorkerEvent,
     WorkerStatus,
 )
-from resledger.schemas.rows import Episode, EventRef, Explanation
+from resledger.schemas.rows import Episode
 from resledger.schemas.times import as_datetime
 
 KEPT_EPISODES: Final = 1000  # Of those that have ended, per partition.
-KEPT_CLUES: Final = 4096  # Per worker.
-KEPT_CLUES_UNTIL_REPORTED: Final = 64  # Most workers that have had no report never will.
-_GAUGES_PER_WORKER: Final = 2 * MAX_RESOURCES  # Every event updates each of them.
-_KEPT_READINGS: Final = 16
-_LISTED_EXPLANATIONS: Final = 10
+KEPT_ROUNDS: Final = 256
+JOURNAL_SIZE: Final = 8192  # In changes to jobs, per worker.
+JOURNAL_SIZE_UNTIL_REPORTED: Final = 64  # Most workers that have had no report never will.
+_SERIES_PER_WORKER: Final = 2 * MAX_RESOURCES
 
-
-@final
-class Watch:
-    __slots__ = ("gauges", "trail")
-
-    def __init__(self, trail: Trail, gauges: list[Gauge]) -> None:
-        self.trail = trail
-        self.gauges = gauges
-
-    def wants_clues(self) -> bool:
-        """Not once its trail has overflowed with no report, until there is one."""
-        return bool(self.gauges) or self.trail.lost_until < 0
+EpisodeKey = tuple[str, str, Basis, datetime]
 
 
 class DriftObserver(Protocol):
@@ -49,229 +48,227 @@ class DriftObserver(Protocol):
 
     def on_compared(self, report: PoolReported) -> None: ...
 
-    def on_ended(self, worker: str, gauge: Gauge, run: Run, episode: Episode | None) -> None: ...
+    def on_unjudged(self, worker: str, reading: Reading) -> None: ...
+
+    def on_ended(self, worker: str, series: Series, run: Run, episode: Episode | None) -> None: ...
+
+    def on_withdrawn(self, key: EpisodeKey) -> None:
+        """What was an episode, open or ended, has turned out to be within the timing's flaws."""
 
 
 @final
 class Drift:
-    """One partition's drift."""
-
     def __init__(self, partition: int) -> None:
         self.partition = partition
         self.watches: dict[str, Watch] = {}
+        self.rounds: deque[LogPoint] = deque(maxlen=KEPT_ROUNDS)
         self.ended: deque[Episode] = deque(maxlen=KEPT_EPISODES)
         self.observers: list[DriftObserver] = []
-        self.kept_clues = KEPT_CLUES
-        self.kept_clues_until_reported = KEPT_CLUES_UNTIL_REPORTED
+        self.journal_size = JOURNAL_SIZE
+        self.journal_size_until_reported = JOURNAL_SIZE_UNTIL_REPORTED
+        self._recorder = Recorder(Pool(Worker(), {}, Counter()))
 
-    def before(self, event: WorkerEvent, pool: Pool) -> clues.Before | None:
-        if type(event) is Rusage or type(event) is PoolReported:
-            return None
-        watch = self.watches.get(event.worker)
-        return clues.before(event, pool) if watch is None or watch.wants_clues() else None
-
-    def after(
-        self,
-        offset: int,
-        event: WorkerEvent,
-        pool: Pool,
-        was: clues.Before | None,
-        refusal: str | None,
-        changed: bool,
-    ) -> None:
+    def before(self, event: WorkerEvent, pool: Pool) -> Watch:
         watch = self.watches.get(event.worker)
         if watch is None:
-            watch = self.watches[event.worker] = Watch(Trail(), [])
-        trail, gauges = watch.trail, watch.gauges
-        if type(event) is PoolReported:
-            if not refusal:
-                self._compare(offset, event, pool, watch)
-        elif not watch.wants_clues():
-            trail.lost_until = offset
-            return
-        elif type(event) is Rusage:
-            clues.after_tick(trail, offset, event, pool.worker, refusal is not None)
-        elif was is not None:
-            clues.after(trail, offset, event, pool, was, refusal)
-        if gauges and changed:
-            _gauge_pool(gauges, event, pool)
-        if len(trail.clues) > self.kept_clues_until_reported:
-            self._make_room(offset, watch)
+            watch = self.watches[event.worker] = Watch(event.worker, Journal(), Comparison())
+        if watch.is_recording and type(event) is not PoolReported:
+            self._recorder.begin(event, pool)
+        return watch
 
-    def round(self, offset: int, marker: Round, pools: Mapping[str, Pool]) -> None:
+    def after(
+        self, watch: Watch, offset: int, event: WorkerEvent, pool: Pool, refusal: Refusal
+    ) -> None:
+        if type(event) is PoolReported:
+            self._compare(watch, offset, event, pool, refusal)
+        elif watch.is_recording:
+            self._record(watch, offset, event, pool, refusal)
+
+    def round(self, offset: int, at: int, pools: Mapping[str, Pool]) -> list[str]:
+        """Returns the workers whose episodes may have changed."""
+        here, judged = LogPoint(offset, at), []
+        self.rounds.append(here)
         for name, watch in self.watches.items():
-            pool, trail = pools.get(name), watch.trail
-            if pool and (pool.worker.frozen or trail.thaw) and watch.wants_clues():
-                clues.note_round(trail, offset, marker, pool)
-                self._make_room(offset, watch)
+            pool = pools.get(name) if watch.is_recording else None
+            if pool is None:
+                continue
+            thaws = watch.journal.thaws
+            if thaws and thaws[-1].ended is None and not pool.worker.frozen:
+                near = timing.allowance(watch.state.timing, "charged")
+                if not near or at >= thaws[-1].point.at + near:
+                    thaws[-1].ended = here
+            if watch.state.pending:
+                comparing.judge_ripe(watch, at, pool.worker, self)
+                judged.append(name)
+        return judged
 
     def forget(self, worker: str) -> None:
         """The worker is gone, and whatever was open on it stays unresolved."""
-        for gauge, run in self.open_runs(worker):
-            self._end(worker, gauge, run, self.episode(worker, gauge, run))
-        self.watches.pop(worker, None)
-
-    def open_runs(self, worker: str) -> list[tuple[Gauge, Run]]:
-        watch = self.watches.get(worker)
-        return [(gauge, gauge.run) for gauge in watch.gauges if gauge.run] if watch else []
+        watch = self.watches.pop(worker, None)
+        if watch is not None:
+            for series, run in watch.open_runs():
+                self.end_run(watch, series, run, None)
 
     def open_episodes(self, worker: str) -> list[Episode]:
-        episodes = [self.episode(worker, gauge, run) for gauge, run in self.open_runs(worker)]
-        return [episode for episode in episodes if episode]
+        watch = self.watches.get(worker)
+        if watch is None:
+            return []
+        return [
+            episode_row(worker, self.partition, series, run, watch.state, None)
+            for series, run in watch.open_runs()
+            if run.is_episode
+        ]
 
-    def episode(
-        self,
-        worker: str,
-        gauge: Gauge,
-        run: Run,
-        resolved_at: int | None = None,
-        calm: bool = False,
-    ) -> Episode | None:
-        """The run as an episode, if it is one. `calm`: it ended as awaiting a rebuild would."""
-        if not run.is_episode:
-            return None
-        suspects = run.suspects
-        awaiting = [suspect for suspect in suspects if suspect.cause == "awaiting-rebuild"]
-        if run.past_rebuild or (resolved_at is not None and not calm):
-            suspects = [suspect for suspect in suspects if suspect not in awaiting]
-        elif awaiting and calm:  # It foretold the amount and the end, which no other cause does.
-            suspects = awaiting
-        shared = self._shared(suspects)
-        if shared.cause == "awaiting-rebuild" and not calm:  # Harmless only once it has agreed.
-            shared = _UNEXPLAINED
-        return Episode(
-            worker,
-            gauge.resource,
-            gauge.basis,
-            as_datetime(run.first_seen),
-            as_datetime(run.last_seen),
-            None if resolved_at is None else as_datetime(resolved_at),
-            run.peak,
-            run.reports,
-            shared.cause,
-            shared.job,
-            shared.event,
-            len(suspects),
-            tuple(self._shared([suspect]) for suspect in suspects[:_LISTED_EXPLANATIONS]),
-        )
-
-    def _end(self, worker: str, gauge: Gauge, run: Run, episode: Episode | None) -> None:
-        for observer in self.observers:
-            observer.on_ended(worker, gauge, run, episode)
-        if episode:
+    def end_run(self, watch: Watch, series: Series, run: Run, resolved_at: int | None) -> None:
+        episode = None
+        if run.is_episode:
+            episode = episode_row(watch.name, self.partition, series, run, watch.state, resolved_at)
             self.ended.append(episode)
+        for observer in self.observers:
+            observer.on_ended(watch.name, series, run, episode)
 
-    def _shared(self, suspects: Sequence[Suspect]) -> Explanation:
-        if not suspects:
-            return _UNEXPLAINED
-        last = suspects[-1]  # Of an event and its repeat, the repeat is the one counted twice.
-        same_cause = all(suspect.cause == last.cause for suspect in suspects)
-        same_job = all(suspect.job == last.job for suspect in suspects)
-        same_event = all(
-            one.offset == last.offset or (same_job and (one.type, one.at) == (last.type, last.at))
-            for one in suspects
-        )
-        event = EventRef(last.type, as_datetime(last.at), self.partition, last.offset)
-        return Explanation(
-            last.cause if same_cause else "unexplained",
-            last.job if same_job else None,
-            event if same_event else None,
-        )
+    def skip(self, worker: str, reading: Reading) -> None:
+        for observer in self.observers:
+            observer.on_unjudged(worker, reading)
 
-    def _make_room(self, offset: int, watch: Watch) -> None:
-        trail = watch.trail
-        if not watch.gauges and len(trail.clues) > self.kept_clues_until_reported:
-            watch.trail = Trail(lost_until=offset)
-        elif len(trail.clues) > self.kept_clues:
-            trail.lost_until = trail.clues[-self.kept_clues // 2].shows_at
-            trail.forget(trail.lost_until)
+    def withdraw(self, worker: str, ended: Ended) -> None:
+        key: EpisodeKey = worker, ended.resource, ended.basis, as_datetime(ended.first_seen)
+        for episode in [one for one in self.ended if key_of(one) == key]:
+            self.ended.remove(episode)
+        for observer in self.observers:
+            observer.on_withdrawn(key)
 
-    def _compare(self, offset: int, report: PoolReported, pool: Pool, watch: Watch) -> None:
+    def _record(
+        self, watch: Watch, offset: int, event: WorkerEvent, pool: Pool, refusal: Refusal
+    ) -> None:
+        journal, worker = watch.journal, pool.worker
+        entry = self._recorder.end(journal, offset, event, refusal)
+        dropped = self._note_doubts(watch, event, entry, worker, refusal)
+        if dropped is not None:
+            counts = watch.state.timing.dropped
+            counts[dropped] = counts.get(dropped, 0) + 1
+        if event.at < worker.latest_at and (dropped or _is_news(event, entry)):
+            self._note_disorder(watch, event.at, entry, worker)
+        if entry is None:
+            return
+        if type(event) is WorkerStatus:
+            for series in watch.state.series:
+                if series.frozen != entry.frozen:
+                    figure = pool.figure(series.basis, series.resource)
+                    chart_points.plot(series, event.at, figure, None, entry.frozen)
+        if watch.state.changes:
+            note_later_event(watch.state.changes, entry)
+        journal.entries.append(entry)
+        watch.size += size_of(entry)
+        if watch.size > self.journal_size_until_reported and not worker.reported_at:
+            watch.stop_recording(offset, event.at)
+        elif watch.size > self.journal_size:
+            retention.make_room(watch, self.journal_size)
+
+    def _note_doubts(
+        self,
+        watch: Watch,
+        event: WorkerEvent,
+        entry: Entry | None,
+        worker: Worker,
+        refusal: Refusal,
+    ) -> str | None:
+        """Why the ledger dropped the event, if the scheduler may rightly have applied it."""
+        journal = watch.journal
+        if type(event) is Rusage:
+            if doubts.at_tick(journal, event, entry, worker, watch.reach()):
+                return "ignored-sample-before-start"
+            return None
+        if entry is None:
+            return refusal if refusal == "stale-status" else None
+        if (journal.doubts or journal.early) and not entry.repeat:
+            doubts.at_change(journal, entry, worker)
+        news = False
+        if type(event) is JobStarted:
+            news = doubts.at_start(journal, event, worker, refusal)
+        elif type(event) is JobFinished:
+            news = doubts.at_finish(journal, event, worker, refusal)
+        elif type(event) is JobResized and refusal:
+            news = doubts.at_refused_resize(journal, event, worker)
+        elif type(event) is JobResized:
+            if watch.state.timing.disorder:
+                doubts.at_resize(journal, entry)
+        elif type(event) is Resync and not refusal:
+            doubts.at_resync(journal, event, entry, worker)
+        elif type(event) is WorkerStatus:
+            doubts.at_status(journal, entry, watch.reach())
+        return refusal if news else None
+
+    def _note_disorder(self, watch: Watch, at: int, entry: Entry | None, worker: Worker) -> None:
+        disorder = timing.overtaken_by(at, worker.latest_at)
+        lag = timing.overtaken_by(at, max(worker.reported_at.values(), default=NEVER))
+        if disorder <= timing.MAX_DISORDER or watch.blurs_reports(at, lag):
+            if entry is not None and lag > timing.NEAR:
+                watch.show_late_event(entry, lag, self)
+            if disorder:
+                watch.show_flaw(
+                    disorder if disorder <= timing.MAX_DISORDER else lag,
+                    lag,
+                    worker.latest_at,
+                    self,
+                )
+
+    def _compare(
+        self, watch: Watch, offset: int, report: PoolReported, pool: Pool, refusal: Refusal
+    ) -> None:
+        at, basis, worker, state = report.at, report.basis, pool.worker, watch.state
+        if not watch.is_recording:
+            watch.resume_recording(offset, at)
+        lag = timing.overtaken_by(at, worker.latest_at) if at < worker.latest_at else 0
+        if refusal:
+            if 0 < lag <= MAX_SKEW and at < worker.reported_at[basis]:
+                watch.show_lag(lag, worker.latest_at, self)
+            return
         for observer in self.observers:
             observer.on_compared(report)
-        at, basis = report.at, report.basis
-        differences = {name: n - pool.figure(basis, name) for name, n in report.in_use.items()}
-        gauges = {gauge.resource: gauge for gauge in watch.gauges if gauge.basis == basis}
-        if basis == "charged":
-            previous = -1
-            for one in gauges.values():
-                previous = max(previous, one.last.offset)
-            clues.note_report(watch.trail, offset, previous, pool, not any(differences.values()))
+        frozen, named, agrees = worker.frozen_since is not None, [], not state.pending
         for resource, reported in report.in_use.items():
-            gauge = gauges.get(resource)
-            beyond_lag = gauge is not None and not gauge.low <= reported <= gauge.high
-            if gauge is None and len(watch.gauges) >= _GAUGES_PER_WORKER:
+            series = watch.series(basis, resource, _SERIES_PER_WORKER)
+            if series is None:
                 pool.counts["ignored-figure-too-many"] += 1
                 continue
-            if gauge is None:
-                watch.gauges.append(gauge := Gauge(resource, basis, Reading(-1, {})))
-            reading = Reading(offset, differences, beyond_lag, reported == MAX_LONG)
-            if gauge.run or differences[resource]:
-                self._follow_run(report, watch, gauge, reading)
-            gauge.earlier, gauge.last = gauge.last.offset, reading
-            gauge.low = gauge.high = figure = reported - differences[resource]
-            gauge.reported, gauge.reported_at = reported, at
-            gauge.reports += 1
-            chart_points.plot(gauge, at, figure, reported, pool.worker.frozen)
-        if watch.trail.clues:
-            watch.trail.forget(min(map(_needed_after, watch.gauges), default=-1))
-
-    def _follow_run(
-        self, report: PoolReported, watch: Watch, gauge: Gauge, reading: Reading
-    ) -> None:
-        difference, run, trail = reading.differences[gauge.resource], gauge.run, watch.trail
-        if run and difference * run.peak <= 0:
-            calm = difference == 0 or trail.thaw is not None
-            episode = self.episode(report.worker, gauge, run, report.at, calm)
-            gauge.unconfirmed += episode is None
-            self._end(report.worker, gauge, run, episode)
-            run = gauge.run = None
-        if not difference:
-            return
-        if run is None:
-            run = gauge.run = Run(report.at, report.at, difference, gauge.earlier, gauge.last)
-        was_confirmed = run.beyond_lag
-        run.last_seen, run.peak = report.at, max(run.peak, difference, key=abs)
-        run.reports += 1
-        run.beyond_lag |= reading.beyond_lag
-        run.past_rebuild |= trail.thaw is None
-        if run.settled:
-            return
-        run.readings.append(reading)
-        run.settled = was_confirmed or len(run.readings) == _KEPT_READINGS
-        if run.is_episode or run.settled:
-            # With part of the evidence gone, the rest could point at the wrong event.
-            looks_from = (
-                run.earlier if run.before.differences.get(gauge.resource) else run.before.offset
+            figure = pool.figure(basis, resource)
+            series.reported, series.ledger, series.reported_at = reported, figure, at
+            series.reports += 1
+            agrees = agrees and figure == reported and series.run is None
+            named.append(series)
+        if lag:
+            if not agrees:
+                state.differed_at = at
+            if lag <= timing.MAX_DISORDER or watch.blurs_reports(at, lag):
+                watch.show_flaw(lag, lag, worker.latest_at, self)
+        if agrees:
+            comparing.take_agreeing(watch, offset, at, basis, frozen, named)
+        else:
+            reading = Reading(
+                offset,
+                at,
+                basis,
+                {one.resource: one.reported for one in named},
+                {one.resource: one.reported - one.ledger for one in named},
+                worker.frozen_since if basis == "charged" else None,
             )
-            run.clues_lost = trail.lost_until > looks_from
-            case = Case(
-                gauge.resource,
-                gauge.basis,
-                trail,
-                run.earlier,
-                run.before,
-                run.readings,
-                gauge.may_lag,
-            )
-            run.suspects = [] if run.clues_lost else explain(case)
-        if run.settled:
-            run.readings = []
+            comparing.take(watch, reading, worker, self)
+        for series in named:
+            chart_points.plot(series, at, series.ledger, series.reported, frozen)
+        retention.trim(watch, offset, at, worker)
 
 
-_UNEXPLAINED: Final = Explanation("unexplained", None, None)
+def key_of(episode: Episode) -> EpisodeKey:
+    return episode.worker, episode.resource, episode.basis, episode.first_seen
 
 
-def _gauge_pool(gauges: list[Gauge], event: WorkerEvent, pool: Pool) -> None:
-    for gauge in gauges:
-        figure = pool.figure(gauge.basis, gauge.resource)
-        if type(event) is WorkerStatus and gauge.frozen != pool.worker.frozen:
-            chart_points.plot(gauge, event.at, figure, None, pool.worker.frozen)
-        if figure < gauge.low:
-            gauge.low = figure
-        elif figure > gauge.high:
-            gauge.high = figure
-
-
-def _needed_after(gauge: Gauge) -> int:
-    return gauge.run.earlier if gauge.run and not gauge.run.settled else gauge.earlier
+def _is_news(event: WorkerEvent, entry: Entry | None) -> bool:
+    """A repeat is late by nature, and says nothing of the timing."""
+    if entry is None:
+        return type(event) is Rusage
+    return not entry.repeat and (
+        type(event) is Rusage
+        or type(event) is WorkerStatus
+        or any(one.before != one.after for one in entry.changes)
+    )

@@ -1,18 +1,24 @@
 """An audit: every episode in a scope, and how much was compared to find them."""
 
 from bisect import bisect_left
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from datetime import datetime
+from typing import Final
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from resledger.projections.drift.detector import Drift
-from resledger.projections.drift.evidence import Gauge, Run
+from resledger.projections.drift.detector import Drift, EpisodeKey, key_of
+from resledger.projections.drift.faults import pair_workers
+from resledger.projections.drift.mistakes import HARMLESS
+from resledger.projections.drift.state import Reading, Run, Series
+from resledger.projections.drift.timing import timing_row
 from resledger.schemas.events import PoolReported
-from resledger.schemas.rows import Episode, ReportRow
-from resledger.schemas.times import END_OF_TIME, micros
+from resledger.schemas.rows import Episode, ReportRow, TimingRow, UnconfirmedRun
+from resledger.schemas.times import END_OF_TIME, as_datetime, micros
+
+WHOLE_JOURNAL: Final = 1_000_000  # An audit can keep far more evidence than a stream worker.
 
 
 @dataclass(frozen=True)
@@ -21,6 +27,7 @@ class Scope:
     resource: str | None = None
     since: int = 0
     until: int = END_OF_TIME
+    list_unconfirmed: bool = False
 
     def covers(self, worker: str, resource: str, first: int, last: int | None) -> bool:
         """Whether something from `first` to `last`, or that has not ended, is in the scope."""
@@ -31,60 +38,98 @@ class Scope:
             and (last is None or last >= self.since)
         )
 
+    def meets(self, episode: Episode) -> bool:
+        """Whatever its resource."""
+        last = None if episode.resolved_at is None else micros(episode.resolved_at)
+        resource = self.resource or episode.resource
+        return self.covers(episode.worker, resource, micros(episode.first_seen), last)
+
 
 class Audit(Struct):
     episodes: list[Episode]
     reports_compared: int
     unconfirmed_runs: int
     rejected_records: int
+    timing: list[TimingRow]
+    unconfirmed: list[UnconfirmedRun] | None  # If they were asked for.
 
     @property
     def found_drift(self) -> bool:
-        return any(episode.cause != "awaiting-rebuild" for episode in self.episodes)
+        return any(episode.cause != HARMLESS for episode in self.episodes)
+
+    @property
+    def reports_unjudged(self) -> int:
+        return sum(one.unjudged for one in self.timing)
 
 
 @dataclass
 class Tally:
+    """It keeps the episodes of all resources, since together they say more than each alone."""
+
     scope: Scope
-    episodes: list[Episode] = field(default_factory=list)
+    episodes: dict[EpisodeKey, Episode] = field(default_factory=dict)
     compared: int = 0
     unconfirmed: int = 0
-    short_of_clues: set[str] = field(default_factory=set)  # Workers worth a closer second look.
+    runs: list[UnconfirmedRun] = field(default_factory=list)
+    timing: list[TimingRow] = field(default_factory=list)
+    unjudged: Counter[str] = field(default_factory=Counter)
+    short_of_evidence: set[str] = field(default_factory=set)  # Workers worth a second look.
 
-    def follow(self, drift: Drift, kept_clues: int | None = None) -> None:
+    def follow(self, drift: Drift, journal_size: int | None = None) -> None:
         drift.observers.append(self)
-        if kept_clues:
-            drift.kept_clues = drift.kept_clues_until_reported = kept_clues
+        if journal_size:
+            drift.journal_size = drift.journal_size_until_reported = journal_size
 
     def close(self, drift: Drift) -> None:
         """Count what is still open at the end of the log."""
-        for worker in list(drift.watches):
+        for worker, watch in list(drift.watches.items()):
+            if self.scope.worker in (None, worker) and (row := timing_row(worker, watch.state)):
+                self.timing.append(replace(row, unjudged=self.unjudged[worker]))
             drift.forget(worker)
+
+    def add(self, other: "Tally") -> None:
+        self.episodes |= other.episodes
+        self.compared += other.compared
+        self.unconfirmed += other.unconfirmed
+        self.runs += other.runs
+        self.timing += other.timing
 
     def on_compared(self, report: PoolReported) -> None:
         covers, at = self.scope.covers, report.at
         self.compared += any(covers(report.worker, name, at, at) for name in report.in_use)
 
-    def on_ended(self, worker: str, gauge: Gauge, run: Run, episode: Episode | None) -> None:
-        last = _end(episode.resolved_at) if episode else run.last_seen
-        if not self.scope.covers(worker, gauge.resource, run.first_seen, last):
-            return
+    def on_unjudged(self, worker: str, reading: Reading) -> None:
+        covers, at = self.scope.covers, reading.at
+        differing = [name for name, by in reading.differences.items() if by]
+        self.unjudged[worker] += any(covers(worker, name, at, at) for name in differing)
+
+    def on_ended(self, worker: str, series: Series, run: Run, episode: Episode | None) -> None:
         if episode is None:
+            span = as_datetime(run.first_seen), as_datetime(run.last_seen)
+            key = worker, series.resource, series.basis
+            self._unconfirmed(UnconfirmedRun(*key, *span, run.peak, run.reports))
+        elif self.scope.meets(episode):
+            self.episodes[key_of(episode)] = episode
+            if run.evidence_lost:
+                self.short_of_evidence.add(worker)
+
+    def on_withdrawn(self, key: EpisodeKey) -> None:
+        if one := self.episodes.pop(key, None):
+            self._unconfirmed(UnconfirmedRun(*key, one.last_seen, one.peak, one.reports))
+
+    def _unconfirmed(self, run: UnconfirmedRun) -> None:
+        if self.scope.covers(
+            run.worker, run.resource, micros(run.first_seen), micros(run.last_seen)
+        ):
             self.unconfirmed += 1
-            return
-        self.episodes.append(episode)
-        if run.clues_lost:
-            self.short_of_clues.add(worker)
+            self.runs += [run] * self.scope.list_unconfirmed
 
 
-def tally_tables(scope: Scope, episodes: Iterable[Episode], reports: Iterable[ReportRow]) -> Tally:
+def tally_tables(
+    scope: Scope, episodes: Iterable[Episode], reports: Iterable[ReportRow], timing: list[TimingRow]
+) -> Tally:
     """The same from a service's tables, whose counts are for all time."""
-    tally = Tally(scope)
-    tally.episodes = [
-        one
-        for one in episodes
-        if scope.covers(one.worker, one.resource, micros(one.first_seen), _end(one.resolved_at))
-    ]
+    tally = Tally(scope, {key_of(one): one for one in episodes if scope.meets(one)}, timing=timing)
     compared: dict[tuple[str, str], int] = {}
     for row in reports:
         if scope.covers(row.worker, row.resource, 0, micros(row.at)):
@@ -100,22 +145,22 @@ def conclude(tally: Tally, rejected: int) -> Audit:
 
     Bytes and cores do not compare, so size is an episode's rank among those of its resource.
     """
-    sizes = defaultdict(list)
-    for one in tally.episodes:
+    scope, sizes = tally.scope, defaultdict(list)
+    paired = pair_workers(list(tally.episodes.values()))
+    episodes = [one for one in paired if scope.resource in (None, one.resource)]
+    for one in episodes:
         sizes[one.resource].append(-abs(one.peak))
     for some in sizes.values():
         some.sort()
-    episodes = sorted(
-        tally.episodes,
+    episodes.sort(
         key=lambda one: (
-            one.cause == "awaiting-rebuild",
+            one.cause == HARMLESS,
             one.resolved_at is not None,
             bisect_left(sizes[one.resource], -abs(one.peak)) / len(sizes[one.resource]),
             *(one.first_seen, one.worker, one.resource, one.basis),
         ),
     )
-    return Audit(episodes, tally.compared, tally.unconfirmed, rejected)
-
-
-def _end(resolved_at: datetime | None) -> int | None:
-    return None if resolved_at is None else micros(resolved_at)
+    timing = sorted(tally.timing, key=lambda one: one.worker)
+    runs = sorted(tally.runs, key=lambda one: (one.first_seen, one.worker, one.resource, one.basis))
+    listed = runs if scope.list_unconfirmed else None
+    return Audit(episodes, tally.compared, tally.unconfirmed, rejected, timing, listed)

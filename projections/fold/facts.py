@@ -46,6 +46,7 @@ class Job:
         "changed_at",
         "devices",
         "holds",
+        "is_rerun",
         "partition",
         "placed_at",
         "placed_offset",
@@ -56,6 +57,7 @@ class Job:
     def __init__(self, started_at: int, changed_at: int) -> None:
         self.started_at = started_at
         self.changed_at = changed_at
+        self.is_rerun = False  # Whether an earlier run had the same id.
         self.holds: tuple[Hold, ...] = ()  # So few that a search beats a dict, and is smaller.
         self.account: str | None = None
         self.user: str | None = None
@@ -74,6 +76,7 @@ class Job:
         return (
             self.started_at == other.started_at
             and self.changed_at == other.changed_at
+            and self.is_rerun == other.is_rerun
             and self.account == other.account
             and self.user == other.user
             and self.partition == other.partition
@@ -83,18 +86,18 @@ class Job:
         )
 
     def sample(self, resource: str) -> int:
-        hold = self._find(resource)
+        hold = self.find(resource)
         return ABSENT if hold is None else hold.sample
 
     def hold(self, resource: str) -> Hold:
         """The job's hold on that resource, which is made if there is none."""
-        hold = self._find(resource)
+        hold = self.find(resource)
         if hold is None:
             hold = Hold(resource, ABSENT, ABSENT)
             self.holds += (hold,)
         return hold
 
-    def _find(self, resource: str) -> Hold | None:
+    def find(self, resource: str) -> Hold | None:
         for hold in self.holds:
             if hold.resource == resource:
                 return hold
@@ -149,6 +152,7 @@ class Worker:
     devices: dict[str, tuple[str, ...]] = field(default_factory=dict)
     jobs: dict[str, Job] = field(default_factory=dict)
     ends: dict[str, int] = field(default_factory=dict)
+    losses: dict[str, int] = field(default_factory=dict)  # When each lost job was lost.
     latest_at: int = NEVER
     declared_at: int = NEVER
     status_at: int = NEVER

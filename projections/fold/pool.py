@@ -4,7 +4,7 @@ from collections import Counter
 from typing import final
 
 from resledger.projections.fold.arithmetic import Sums, add, minus, sum_jobs
-from resledger.projections.fold.facts import Job, Worker
+from resledger.projections.fold.facts import Hold, Job, Worker
 from resledger.projections.fold.rules import ChargeListener
 from resledger.schemas.events import Basis
 
@@ -13,7 +13,7 @@ from resledger.schemas.events import Basis
 class Pool(ChargeListener):
     """What it gives out are copies, and inside only `shift` writes to the totals."""
 
-    __slots__ = ("_distinct", "_holders", "_sums", "version", "worker")
+    __slots__ = ("_distinct", "_holders", "_sums", "observer", "version", "worker")
 
     def __init__(self, worker: Worker, in_use: dict[str, int], counts: Counter[str]) -> None:
         super().__init__(counts)
@@ -23,6 +23,7 @@ class Pool(ChargeListener):
             self._sums.add(resource, amount, 0)
         for resource, amount in sum_jobs(worker).reserved.items():
             self._sums.add(resource, 0, amount)
+        self.observer: ChargeListener | None = None  # Hears all that the rules tell this pool.
         self.version = 0  # Rises with each write to a total.
         # Kept only from the first time that the distinct figure is asked for.
         self._distinct: dict[str, int] = {}
@@ -33,18 +34,32 @@ class Pool(ChargeListener):
         self._sums.add(resource, 0 if frozen else charged, reserved)  # Rule 3: the freeze.
         self.version += 1
 
-    def charge(self, job: Job) -> None:
+    def charge(self, name: str, job: Job) -> None:
         for hold in job.holds:
             self.shift(hold.resource, hold.charge(), hold.reservation())
         if self._holders is not None:
             self._book_distinct(self._holders, job, 1)
+        if self.observer is not None:
+            self.observer.charge(name, job)
 
-    def release(self, job: Job) -> None:
+    def release(self, name: str, job: Job) -> None:
+        if self.observer is not None:
+            self.observer.release(name, job)
         # Not `charge` with a sign: compiled, multiplying a negative takes the slow path.
         for hold in job.holds:
             self.shift(hold.resource, -hold.charge(), -hold.reservation())
         if self._holders is not None:
             self._book_distinct(self._holders, job, -1)
+
+    def resample(self, name: str, hold: Hold, previous: int) -> None:
+        self.shift(hold.resource, hold.charge() - previous)
+        if self.observer is not None:
+            self.observer.resample(name, hold, previous)
+
+    def ignore_sample(self, name: str, resource: str, sample: int, reason: str) -> None:
+        self.counts[reason] += 1
+        if self.observer is not None:
+            self.observer.ignore_sample(name, resource, sample, reason)
 
     def thaw(self) -> None:
         for resource, amount in minus(sum_jobs(self.worker).charged, self.in_use).items():
@@ -61,14 +76,14 @@ class Pool(ChargeListener):
     def figure(self, basis: Basis, resource: str) -> int:
         """What a report on that basis is compared with."""
         if basis == "distinct":
-            self._count_devices()
+            self.count_devices()
             return self._distinct.get(resource, 0)
         both = self._sums.by_resource.get(resource)
         return 0 if both is None else both.charged if basis == "charged" else both.reserved
 
     def figures(self, basis: Basis) -> dict[str, int]:
         if basis == "distinct":
-            self._count_devices()
+            self.count_devices()
             return self._distinct.copy()
         return self.in_use if basis == "charged" else self.reserved
 
@@ -81,10 +96,15 @@ class Pool(ChargeListener):
             if both.charged > capacity.get(resource, 0) and (both.reserved or resource in capacity)
         ]
 
-    def is_held(self, resource: str, device: str) -> bool:
-        return (resource, device) in self._count_devices()
+    def unshared(self, job: Job) -> dict[str, int]:
+        """What a job that is charged adds to the distinct figure."""
+        holders, amounts = self.count_devices(), job.reserved
+        for resource, devices in (job.devices or {}).items():
+            if devices and resource in amounts:
+                amounts[resource] = sum(holders.get((resource, one), 1) == 1 for one in devices)
+        return amounts
 
-    def _count_devices(self) -> dict[tuple[str, str], int]:
+    def count_devices(self) -> dict[tuple[str, str], int]:
         if self._holders is None:
             self._holders = {}
             for job in self.worker.jobs.values():

@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any, Final
 
-from resledger.projections.fold.facts import ABSENT, NEVER, Job, Worker
+from resledger.projections.fold.facts import ABSENT, NEVER, Hold, Job, Worker
 from resledger.projections.fold.log_point import LogPoint, Loss
 from resledger.schemas.events import (
     MAX_AMOUNT,
@@ -28,9 +28,10 @@ from resledger.schemas.events import (
     WorkerEvent,
     WorkerStatus,
 )
-from resledger.schemas.times import HOUR
+from resledger.schemas.times import HOUR, SECOND
 
 FROZEN_STATUSES: Final = frozenset({"RECONCILING", "UNAVAIL"})
+MAX_SKEW: Final = 10 * SECOND  # Between two clocks that are each within 5 s of the truth.
 
 Refusal = str | None
 
@@ -44,11 +45,15 @@ class ChargeListener:
         self.counts = counts
         self.offset = 0  # Of the event being applied.
 
-    def charge(self, job: Job) -> None: ...
+    def charge(self, name: str, job: Job) -> None: ...
 
-    def release(self, job: Job) -> None: ...
+    def release(self, name: str, job: Job) -> None: ...
 
-    def shift(self, resource: str, charged: int, reserved: int = 0) -> None: ...
+    def resample(self, name: str, hold: Hold, previous: int) -> None:
+        """A new sample changed the job's charge from `previous`."""
+
+    def ignore_sample(self, name: str, resource: str, sample: int, reason: str) -> None:
+        self.counts[reason] += 1
 
     def thaw(self) -> None: ...
 
@@ -58,8 +63,9 @@ def apply(worker: Worker, offset: int, event: WorkerEvent, listener: ChargeListe
     at = event.at
     if at > worker.latest_at:
         if at // HOUR != worker.latest_at // HOUR:
-            # Frees memory only: `_remembered_end` decides what counts as forgotten.
+            # Frees memory only: `_remembered` decides what counts as forgotten.
             worker.ends = {job: end for job, end in worker.ends.items() if at - end <= HOUR}
+            worker.losses = {job: end for job, end in worker.losses.items() if at - end <= HOUR}
         worker.latest_at = at
     listener.offset = offset
     refusal = _RULES[type(event)](worker, event, listener)
@@ -106,30 +112,41 @@ def _set_status(worker: Worker, event: WorkerStatus, listener: ChargeListener) -
 def _start(worker: Worker, event: JobStarted, listener: ChargeListener) -> Refusal:
     """Rule 5."""
     name, at = event.job, event.at
-    if at <= _remembered_end(worker, name):
+    end = _remembered(worker, worker.ends, name)
+    if at <= end:
         return "stale-start"
-    earlier_run = worker.jobs.get(name)
+    earlier_run, loss = worker.jobs.get(name), _remembered(worker, worker.losses, name)
     if earlier_run is not None:
         if earlier_run.started_at >= at:
             return "stale-start"
-        listener.release(earlier_run)
-    _track(worker, name, Job(at, at), event, listener)
+        listener.release(name, earlier_run)
+    elif at <= loss:
+        return "stale-start"
+    job = Job(at, at)
+    job.is_rerun = max(end, loss, NEVER if earlier_run is None else earlier_run.started_at) != NEVER
+    _track(worker, name, job, event, listener)
     return None
 
 
 def _finish(worker: Worker, event: JobFinished, listener: ChargeListener) -> Refusal:
     """Rule 6."""
-    name, at = event.job, event.at
+    name, end = event.job, int(event.at)
     job = worker.jobs.get(name)
     if job is not None:
-        if job.started_at > at:
+        if _precedes(end, job):
             return "stale-finish"
+        end = max(end, job.started_at)
         del worker.jobs[name]
-        listener.release(job)
+        listener.release(name, job)
     _account_for(worker, name)
-    if at > worker.ends.get(name, NEVER):
-        worker.ends[name] = at
+    if end > worker.ends.get(name, NEVER):
+        worker.ends[name] = end
     return None
+
+
+def _precedes(at: int, job: Job) -> bool:
+    """Whether an event is too early to be of this run. A little early is only a slow clock."""
+    return at < job.started_at and (job.is_rerun or job.started_at - at > MAX_SKEW)
 
 
 def _resize(worker: Worker, event: JobResized, listener: ChargeListener) -> Refusal:
@@ -139,11 +156,11 @@ def _resize(worker: Worker, event: JobResized, listener: ChargeListener) -> Refu
         return "ignored-resize-untracked"
     if event.at < job.changed_at:
         return "stale-resize"
-    listener.release(job)
+    listener.release(event.job, job)
     for hold in job.holds:
         if hold.reserved > 0 and not event.reserved.get(hold.resource):
             hold.sample = ABSENT
-    _reserve(job, event, event.at, listener)
+    _reserve(event.job, job, event, event.at, listener)
     return None
 
 
@@ -153,22 +170,20 @@ def _tick(worker: Worker, event: Rusage, listener: ChargeListener) -> Refusal:
         return "skipped-tick-frozen"
     at = event.at
     for resource, samples in event.usage.items():
-        growth = 0
         for name, sample in samples.items():
             job = worker.jobs.get(name)
             if not 0 <= sample <= MAX_AMOUNT:
-                listener.counts["ignored-sample-not-measured"] += 1
+                listener.ignore_sample(name, resource, sample, "ignored-sample-not-measured")
             elif job is None:
-                listener.counts["ignored-sample-untracked"] += 1
-            elif at < job.started_at:
-                listener.counts["ignored-sample-before-start"] += 1
+                listener.ignore_sample(name, resource, sample, "ignored-sample-untracked")
+            elif _precedes(at, job):
+                listener.ignore_sample(name, resource, sample, "ignored-sample-before-start")
             else:
                 hold = job.hold(resource)
-                growth -= hold.charge()
+                previous = hold.charge()
                 hold.sample = sample
-                growth += hold.charge()
-        if growth:
-            listener.shift(resource, growth)
+                if hold.charge() != previous:
+                    listener.resample(name, hold, previous)
     return None
 
 
@@ -181,20 +196,26 @@ def _resync(worker: Worker, event: Resync, listener: ChargeListener) -> Refusal:
         worker.lost, worker.adopted = {}, {}
     for listed in event.jobs:
         name, started_at = listed.job, NEVER if listed.started_at is None else listed.started_at
+        if started_at > at + MAX_SKEW:
+            listener.counts["ignored-figure-start-in-future"] += 1
+            started_at = NEVER
         job = worker.jobs.get(name)
         if job is None:
-            end = _remembered_end(worker, name)
+            end = _remembered(worker, worker.ends, name)
             if end == NEVER or started_at > end:
-                _track(worker, name, Job(started_at, at), listed, listener)
+                job = Job(started_at, at)
+                job.is_rerun = end != NEVER
+                _track(worker, name, job, listed, listener)
                 worker.adopted[name] = LogPoint(listener.offset, at)
         elif job.changed_at <= at:
+            job.is_rerun = job.is_rerun or NEVER < job.started_at < started_at
             job.started_at = max(job.started_at, started_at)
             account, partition = job.account, job.partition
             job.label(listed.account, listed.user, listed.partition)
             if job.account != account or job.partition != partition:
                 job.place(listener.offset, at)
-            listener.release(job)
-            _reserve(job, listed, at, listener)
+            listener.release(name, job)
+            _reserve(name, job, listed, at, listener)
     if event.complete:
         worker.resynced_at = at
         # Each listed job was last changed by this push or after it, so these are the unlisted.
@@ -210,8 +231,8 @@ def _report(worker: Worker, event: PoolReported, listener: ChargeListener) -> Re
     return None
 
 
-def _remembered_end(worker: Worker, job: str) -> int:
-    end = worker.ends.get(job, NEVER)
+def _remembered(worker: Worker, times: dict[str, int], job: str) -> int:
+    end = times.get(job, NEVER)
     return end if worker.latest_at - end <= HOUR else NEVER
 
 
@@ -222,11 +243,15 @@ def _track(
     worker.jobs[name] = job
     job.label(stated.account, stated.user, stated.partition)
     job.place(listener.offset, job.changed_at)
-    _reserve(job, stated, job.changed_at, listener)
+    _reserve(name, job, stated, job.changed_at, listener)
 
 
 def _reserve(
-    job: Job, stated: JobStarted | JobResized | ListedJob, at: int, listener: ChargeListener
+    name: str,
+    job: Job,
+    stated: JobStarted | JobResized | ListedJob,
+    at: int,
+    listener: ChargeListener,
 ) -> None:
     job.reserve(stated.reserved)
     job.changed_at = at
@@ -234,12 +259,13 @@ def _reserve(
     if devices is not None and devices != job.devices:
         job.devices = devices.copy()
         job.place(listener.offset, at)
-    listener.charge(job)
+    listener.charge(name, job)
 
 
 def _lose(worker: Worker, jobs: list[str], at: int, listener: ChargeListener) -> None:
     for name in jobs:
-        listener.release(job := worker.jobs.pop(name))
+        listener.release(name, job := worker.jobs.pop(name))
+        worker.losses[name] = max(at, worker.losses.get(name, NEVER))
         worker.adopted.pop(name, None)
         worker.lost[name] = Loss(LogPoint(listener.offset, at), job.changed_at)
 

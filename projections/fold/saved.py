@@ -7,7 +7,7 @@ from resledger.schemas.events import Status
 
 SavedHold = tuple[str, int, int]  # The resource, the reservation and the sample.
 SavedJob = tuple[
-    tuple[int, int],  # Its start and its last change.
+    tuple[int, int, bool],  # Its start, its last change, and whether it is a rerun.
     tuple[int, int],  # The offset and time at which it was placed.
     tuple[str | None, str | None, str | None],  # Its account, user and partition.
     dict[str, tuple[str, ...]] | None,
@@ -23,6 +23,7 @@ class SavedFacts(Struct, gc=False, array_like=True):
     devices: dict[str, tuple[str, ...]]
     jobs: dict[str, SavedJob]
     ends: dict[str, int]
+    losses: dict[str, int]
     latest_at: int
     declared_at: int
     status_at: int

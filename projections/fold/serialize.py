@@ -23,7 +23,7 @@ def restore(saved: SavedFacts) -> Worker:
 
 def _save_job(job: Job) -> SavedJob:
     return (
-        (job.started_at, job.changed_at),
+        (job.started_at, job.changed_at, job.is_rerun),
         (job.placed_offset, job.placed_at),
         (job.account, job.user, job.partition),
         job.devices,
@@ -32,8 +32,11 @@ def _save_job(job: Job) -> SavedJob:
 
 
 def _restore_job(saved: SavedJob) -> Job:
-    (started_at, changed_at), (offset, at), (account, user, partition), devices, holds = saved
+    (started_at, changed_at, is_rerun), (offset, at), (account, user, partition), devices, holds = (
+        saved
+    )
     job = Job(started_at, changed_at)
+    job.is_rerun = is_rerun
     job.place(offset, at)
     job.label(account, user, partition)
     job.devices = None if devices is None else devices.copy()

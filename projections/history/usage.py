@@ -10,6 +10,7 @@ from datetime import UTC, datetime, timedelta, tzinfo
 from decimal import Decimal
 from typing import Final, Literal, NamedTuple
 
+from resledger.projections.fold.clock import cluster_time
 from resledger.projections.fold.facts import NEVER, Job, Worker
 from resledger.projections.fold.tracker import FactTracker
 from resledger.schemas.errors import BadInput
@@ -61,14 +62,18 @@ class UsageMeter:
         self._facts: dict[int, FactTracker] = defaultdict(FactTracker)
         self._runs: dict[str, dict[str, _MeteredRun]] = defaultdict(dict)
         self._lost_at: dict[tuple[str, str], int] = {}
-        self._latest = 0
+        self._scheduler_time = 0
+        self._worker_times: dict[str, int] = {}
         self._bucket = (0, 0)  # The bounds of the one last used.
         self._sums: dict[tuple[int, str | None], tuple[Counter[str], Counter[str]]] = defaultdict(
             lambda: (Counter(), Counter())
         )
 
     def apply(self, partition: int, offset: int, event: Event) -> None:
-        self._latest = max(self._latest, event.at)
+        if name := getattr(event, "worker", None):
+            self._worker_times[name] = max(event.at, self._worker_times.get(name, 0))
+        else:
+            self._scheduler_time = max(event.at, self._scheduler_time)
         facts = self._facts[partition]
         if isinstance(event, Round):
             facts.forget_removed(event.at)
@@ -79,10 +84,13 @@ class UsageMeter:
 
     def rows(self) -> list[UsageRow]:
         """Ends the metering."""
-        until = self._latest if self._period.until is None else self._period.until
-        for runs in self._runs.values():
+        now, until = (
+            cluster_time(self._scheduler_time, self._worker_times.values()),
+            self._period.until,
+        )
+        for worker, runs in self._runs.items():
             for run in runs.values():
-                self._close(run, until)
+                self._close(run, max(now, self._worker_times[worker]) if until is None else until)
         self._runs.clear()
         return [
             UsageRow(

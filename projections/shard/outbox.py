@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from typing import final
 
-from resledger.projections.drift.evidence import Gauge, Run
+from resledger.projections.drift.detector import EpisodeKey
+from resledger.projections.drift.state import Reading, Run, Series
 from resledger.schemas.events import PoolReported
 from resledger.schemas.rows import Episode
 
@@ -14,7 +15,7 @@ class Outbox:
 
     def __init__(self) -> None:
         self.workers: set[str] = set()  # Whose pool or open episodes may have changed.
-        self.episodes: list[Episode] = []
+        self.episodes: list[Episode | EpisodeKey] = []  # A key is of one that was withdrawn.
 
     def add(self, worker: str) -> None:
         self.workers.add(worker)
@@ -32,6 +33,12 @@ class Outbox:
 
     def on_compared(self, report: PoolReported) -> None: ...
 
-    def on_ended(self, worker: str, gauge: Gauge, run: Run, episode: Episode | None) -> None:
+    def on_unjudged(self, worker: str, reading: Reading) -> None:
+        pass
+
+    def on_ended(self, worker: str, series: Series, run: Run, episode: Episode | None) -> None:
         if episode:
             self.episodes.append(episode)
+
+    def on_withdrawn(self, key: EpisodeKey) -> None:
+        self.episodes.append(key)

@@ -54,11 +54,10 @@ class Shard:
         pool = self.pools.get(name)
         if pool is None:
             pool = self.pools[name] = Pool(Worker(), {}, self.counts)
-        version, was = pool.version, self.drift.before(event, pool)
+        version, watch = pool.version, self.drift.before(event, pool)
         refusal = rules.apply(pool.worker, offset, event, pool)
-        changed = pool.version != version or type(event) is not Rusage  # Most ticks change nothing.
-        self.drift.after(offset, event, pool, was, refusal, changed)
-        if changed:
+        self.drift.after(watch, offset, event, pool, refusal)
+        if pool.version != version or type(event) is not Rusage:  # Most ticks change nothing.
             self.outbox.add(name)
             if pool.worker.declared is not None:
                 self._note_overloads(name, pool, offset, at)
@@ -94,7 +93,7 @@ class Shard:
                 wrong.append(name)
         for name in sorted(wrong):
             self._correct(name, offset, marker)
-        self.drift.round(offset, marker, self.pools)
+        self.outbox.add_all(self.drift.round(offset, marker.at, self.pools))
         self.rounds[at, marker.round] = RoundRow(at, marker.round, listed, frozen, len(wrong))
         if len(self.rounds) > KEPT_ROUNDS:
             del self.rounds[next(iter(self.rounds))]

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import msgspec
 from msgspec import Struct
 
-from resledger.projections.drift.detector import Watch
-from resledger.projections.drift.evidence import Gauge, Trail
+from resledger.projections.drift.journal import Journal
+from resledger.projections.drift.state import Comparison
+from resledger.projections.drift.watch import Watch
 from resledger.projections.fold import serialize
 from resledger.projections.fold.arithmetic import sum_jobs
 from resledger.projections.fold.log_point import LogPoint
@@ -22,8 +23,8 @@ class SavedWorker(Struct, gc=False, array_like=True):
     facts: SavedFacts
     frozen_pool: dict[str, int]
     overloads: dict[str, LogPoint]
-    trail: Trail
-    gauges: list[Gauge]
+    journal: Journal
+    comparison: Comparison
 
 
 class SavedShard(Struct):
@@ -31,6 +32,7 @@ class SavedShard(Struct):
     rounds: list[RoundRow]
     findings: list[FindingRow]
     episodes: list[Episode]
+    round_points: list[LogPoint]
     unpublished: list[str]  # The workers whose rows are.
 
 
@@ -42,17 +44,22 @@ def save_shard(shard: Shard) -> bytes:
 def _lines(shard: Shard) -> Iterator[SavedShard | SavedWorker]:
     rounds, episodes = list(shard.rounds.values()), list(shard.drift.ended)
     yield SavedShard(
-        shard.counts, rounds, list(shard.findings), episodes, sorted(shard.outbox.workers)
+        shard.counts,
+        rounds,
+        list(shard.findings),
+        episodes,
+        list(shard.drift.rounds),
+        sorted(shard.outbox.workers),
     )
     for name, rebuilt in shard.rebuild.workers.items():
-        watch = shard.drift.watches.get(name) or Watch(Trail(), [])
+        watch = shard.drift.watches.get(name) or Watch(name, Journal(), Comparison())
         yield SavedWorker(
             name,
             serialize.save(rebuilt.worker),
             rebuilt.in_use if rebuilt.worker.frozen else {},
             shard.overloads.get(name, {}),
-            watch.trail,
-            watch.gauges,
+            watch.journal,
+            watch.state,
         )
 
 
@@ -62,13 +69,14 @@ def restore_shard(partition: int, lines: Iterator[bytes]) -> Shard:
     shard.rounds.update({(row.at, row.round): row for row in header.rounds})
     shard.findings.extend(header.findings)
     shard.drift.ended.extend(header.episodes)
+    shard.drift.rounds.extend(header.round_points)
     shard.outbox.add_all(header.unpublished)
     for saved in map(msgspec.json.Decoder(SavedWorker).decode, lines):
         rebuilt, live = serialize.restore(saved.facts), serialize.restore(saved.facts)
         in_use = saved.frozen_pool if live.frozen else sum_jobs(live).charged
         shard.rebuild.workers[saved.name] = RebuiltWorker(rebuilt, in_use)
         shard.pools[saved.name] = Pool(live, in_use, shard.counts)
-        shard.drift.watches[saved.name] = Watch(saved.trail, saved.gauges)
+        shard.drift.watches[saved.name] = Watch(saved.name, saved.journal, saved.comparison)
         if saved.overloads:
             shard.overloads[saved.name] = saved.overloads
     return shard

@@ -6,7 +6,8 @@ from itertools import chain
 from typing import Any, Final
 
 from resledger.projections.drift.chart_points import points
-from resledger.projections.drift.evidence import Gauge
+from resledger.projections.drift.state import Series
+from resledger.projections.drift.timing import timing_row
 from resledger.projections.fold.arithmetic import by_name
 from resledger.projections.fold.facts import NEVER
 from resledger.projections.fold.pool import Pool
@@ -23,6 +24,7 @@ from resledger.schemas.rows import (
     PoolRow,
     ReportRow,
     RoundRow,
+    TimingRow,
 )
 from resledger.schemas.times import as_datetime
 
@@ -70,33 +72,42 @@ def _episodes(shard: Shard, query: Query[Episode], topology: Topology) -> list[E
     return sorted(chain(drift.ended, still_open), key=query.table.key_of)
 
 
-def _gauges(shard: Shard, query: Query[Any]) -> Iterator[tuple[str, Gauge]]:
+def _series(shard: Shard, query: Query[Any]) -> Iterator[tuple[str, Series]]:
     for name, _ in query.pools(shard):
         watch = shard.drift.watches.get(name)
-        for gauge in sorted(watch.gauges if watch else (), key=lambda g: (g.resource, g.basis)):
-            yield name, gauge
+        for series in sorted(
+            watch.state.series if watch else (), key=lambda one: (one.resource, one.basis)
+        ):
+            yield name, series
 
 
 def _history(shard: Shard, query: Query[HistoryRow], topology: Topology) -> Iterator[HistoryRow]:
-    for name, gauge in _gauges(shard, query):
-        for at, ledger, reported, frozen in points(gauge):
+    for name, series in _series(shard, query):
+        for at, ledger, reported, frozen in points(series):
             yield HistoryRow(
-                name, gauge.resource, gauge.basis, as_datetime(at), ledger, reported, frozen
+                name, series.resource, series.basis, as_datetime(at), ledger, reported, frozen
             )
 
 
 def _reports(shard: Shard, query: Query[ReportRow], topology: Topology) -> Iterator[ReportRow]:
-    for name, gauge in _gauges(shard, query):
+    for name, series in _series(shard, query):
         yield ReportRow(
             name,
-            gauge.resource,
-            gauge.basis,
-            as_datetime(gauge.reported_at),
-            gauge.reported,
-            gauge.reported - gauge.last.differences[gauge.resource],
-            gauge.reports,
-            gauge.unconfirmed + bool(gauge.run and not gauge.run.is_episode),
+            series.resource,
+            series.basis,
+            as_datetime(series.reported_at),
+            series.reported,
+            series.ledger,
+            series.reports,
+            series.unconfirmed + bool(series.run and not series.run.is_episode),
         )
+
+
+def _timing(shard: Shard, query: Query[TimingRow], topology: Topology) -> Iterator[TimingRow]:
+    for name, _ in query.pools(shard):
+        watch = shard.drift.watches.get(name)
+        if watch and (row := timing_row(name, watch.state)):
+            yield row
 
 
 def _rounds(shard: Shard, query: Query[RoundRow], topology: Topology) -> Iterable[RoundRow]:
@@ -138,6 +149,7 @@ JOBS: Final = Table("jobs", JobRow, ("worker", "job"), _jobs)
 DRIFT: Final = Table("drift", Episode, ("worker", "resource", "basis", "first_seen"), _episodes)
 REPORTS: Final = Table("reports", ReportRow, ("worker", "resource", "basis"), _reports)
 HISTORY: Final = Table("history", HistoryRow, ("worker", "resource", "basis", "at"), _history)
+TIMING: Final = Table("timing", TimingRow, ("worker",), _timing)
 ROUNDS: Final = Table("rounds", RoundRow, ("at", "round"), _rounds, _merge_rounds)
 COUNTS: Final = Table("counts", CountRow, ("reason",), _counts, _merge_counts)
 
@@ -147,6 +159,7 @@ _ALL: Final[tuple[Table[Any], ...]] = (
     DRIFT,
     REPORTS,
     HISTORY,
+    TIMING,
     FINDINGS,
     PARTITIONS,
     ACCOUNTS,

@@ -18,7 +18,7 @@ class Condition(NamedTuple):
     since: LogPoint
     jobs: Iterable[str]
     detail: str
-    begins: int = 0  # It holds while the log's latest time is from this until before `ends`.
+    begins: int = 0  # It holds while the time is from this until before `ends`.
     ends: int = END_OF_TIME
 
 

@@ -9,12 +9,13 @@ from typing import Final
 from msgspec import Struct
 from msgspec.structs import replace
 
+from resledger.projections.fold.clock import cluster_time, latest_two
 from resledger.projections.fold.topology import Topology
 from resledger.projections.shard.shard import JOBS_PER_FINDING, Shard
 from resledger.projections.tables.finding_checks import conditions
 from resledger.projections.tables.query import Query, Table
 from resledger.schemas.rows import FindingRow
-from resledger.schemas.times import END_OF_TIME, as_datetime
+from resledger.schemas.times import END_OF_TIME, as_datetime, micros
 
 _DETAILS_PER_FINDING: Final = 10
 
@@ -23,16 +24,20 @@ class Candidate(Struct, tag=True):
     row: FindingRow
     begins: int = 0
     ends: int = END_OF_TIME
+    worker_time: int = 0  # Of the worker's own latest event.
 
 
 class Clock(Struct, tag=True):
-    latest_at: int
+    scheduler_time: int
+    worker_times: list[int]
 
 
 def _scan(
     shard: Shard, query: Query[FindingRow], topology: Topology
 ) -> Iterator[Candidate | Clock]:
-    yield Clock(max(topology.clock, shard.latest_at))
+    rounds = (micros(at) for at, _ in shard.rounds)
+    workers = (pool.worker.latest_at for pool in shard.pools.values())
+    yield Clock(max([topology.clock, *rounds]), latest_two(workers))
     yield from map(Candidate, shard.findings)
     for name, pool in query.pools(shard):
         found = conditions(name, pool, shard.overloads.get(name, {}), topology.defined)
@@ -41,18 +46,21 @@ def _scan(
             row = FindingRow(
                 name, kind, shard.partition, since.offset, as_datetime(since.at), some, detail
             )
-            yield Candidate(row, begins, ends)
+            yield Candidate(row, begins, ends, pool.worker.latest_at)
 
 
 def _merge(
     partials: list[Candidate | Clock], shards: int, topology: Topology
 ) -> Iterator[FindingRow]:
     """One row for each kind of finding that one event brought."""
-    now = max(partial.latest_at for partial in partials if isinstance(partial, Clock))
+    clocks = [one for one in partials if isinstance(one, Clock)]
+    now = cluster_time(
+        max(one.scheduler_time for one in clocks), (at for one in clocks for at in one.worker_times)
+    )
     by_key = defaultdict(list)
-    for partial in partials:
-        if isinstance(partial, Candidate) and partial.begins <= max(now, 0) < partial.ends:
-            by_key[FINDINGS.key_of(partial.row)].append(partial.row)
+    for one in partials:
+        if isinstance(one, Candidate) and one.begins <= max(now, one.worker_time) < one.ends:
+            by_key[FINDINGS.key_of(one.row)].append(one.row)
     for alike in by_key.values():
         jobs = sorted({job for row in alike for job in row.jobs})[:JOBS_PER_FINDING]
         details = sorted({row.detail for row in alike})[:_DETAILS_PER_FINDING]

@@ -28,7 +28,7 @@ from resledger.streams.log.protocol import Log, Record
 logger = logging.getLogger(__name__)
 
 # Raise it when the layout changes, or when the same log would now fold to another state.
-FORMAT: Final = 2
+FORMAT: Final = 3
 _CHUNK_BYTES: Final = 900_000
 _MOST_CHUNKS: Final = 100_000
 _MANIFESTS: Final = (b"manifest", b"milestone")

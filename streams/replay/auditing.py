@@ -2,15 +2,12 @@
 
 from collections.abc import Collection
 from functools import partial
-from typing import Final
 
-from resledger.projections.drift.verdict import Audit, Scope, Tally, conclude
+from resledger.projections.drift.verdict import WHOLE_JOURNAL, Audit, Scope, Tally, conclude
 from resledger.projections.ledger import Ledger
 from resledger.streams.replay.parallel import Outcome, run_in_parallel
 from resledger.streams.replay.reader import Source
 from resledger.streams.replay.replay import ReplayBound, replay
-
-_CLUES_FOR_A_CLOSER_LOOK: Final = 1_000_000
 
 
 async def audit(source: Source, scope: Scope, bound: ReplayBound) -> Audit:
@@ -18,12 +15,9 @@ async def audit(source: Source, scope: Scope, bound: ReplayBound) -> Audit:
     tallies, rejected = await run_in_parallel(
         source, partial(_audit_share, scope, bound), scope.worker
     )
-    whole = Tally(
-        scope,
-        [episode for tally in tallies for episode in tally.episodes],
-        sum(tally.compared for tally in tallies),
-        sum(tally.unconfirmed for tally in tallies),
-    )
+    whole = Tally(scope)
+    for tally in tallies:
+        whole.add(tally)
     return conclude(whole, rejected)
 
 
@@ -31,10 +25,10 @@ async def _audit_share(scope: Scope, bound: ReplayBound, source: Source) -> Outc
     """Workers whose evidence outgrew what a fold keeps are replayed again, keeping far more."""
     workers = None if scope.worker is None else [scope.worker]
     tally, ledger = await _tally(source, scope, bound, workers, None)
-    if again := tally.short_of_clues:
-        closer, _ = await _tally(source, scope, bound, again, _CLUES_FOR_A_CLOSER_LOOK)
-        kept = [one for one in tally.episodes if one.worker not in again]
-        tally.episodes = kept + closer.episodes
+    if again := tally.short_of_evidence:
+        closer, _ = await _tally(source, scope, bound, again, WHOLE_JOURNAL)
+        episodes = tally.episodes.items()
+        tally.episodes = {key: closer.episodes.get(key, one) for key, one in episodes}
     return tally, ledger.rejected
 
 
@@ -43,11 +37,11 @@ async def _tally(
     scope: Scope,
     bound: ReplayBound,
     workers: Collection[str] | None,
-    clues: int | None,
+    journal_size: int | None,
 ) -> tuple[Tally, Ledger]:
     tally, ledger = Tally(scope), Ledger(source.partitions)
     for shard in ledger.shards.values():
-        tally.follow(shard.drift, clues)
+        tally.follow(shard.drift, journal_size)
     await replay(source, ledger.apply, bound, workers)
     for shard in ledger.shards.values():
         tally.close(shard.drift)

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 
 from resledger.projections.fold.facts import NEVER, Worker
 from resledger.projections.fold.rules import Refusal
-from resledger.projections.ledger import Ledger
 from resledger.projections.shard.shard import Shard
-from resledger.projections.tables.catalog import DRIFT
+from resledger.projections.testing import audit_events
 from resledger.schemas.events import (
     Event,
     ListedJob,
@@ -29,21 +28,23 @@ async def reproduce(
 ) -> list[Event]:
     """The worker's events up to the timeline's end, with those before an agreeing report summed up.
 
-    If the summary would change what an audit says of the episode, all are given as they were.
+    If that would change what an audit says of the episode, the earlier events are given as they
+    were, and then the later ones too: they may be what shows the worker's timing.
     """
-    end = timeline.entries[-1].offset if timeline.entries else END_OF_TIME
-    short = await _events(source, bound, focus.worker, timeline.agreed_at, end)
-    if focus.episode is None or _verdict(focus.episode) in map(
-        _verdict, Ledger().fold(short).rows(DRIFT)
-    ):
-        return short
-    return await _events(source, bound, focus.worker, None, end)
+    last = timeline.entries[-1].offset if timeline.entries else END_OF_TIME
+    for start, end in (timeline.agreed_at, last), (None, last), (None, END_OF_TIME):
+        events = await _events(source, bound, focus.worker, start, end)
+        found = map(_verdict, audit_events(events).episodes)
+        if focus.episode is None or _verdict(focus.episode) in found:
+            break
+    return events
 
 
 def _verdict(episode: Episode) -> tuple[object, ...]:
     blamed = episode.event and (episode.event.type, episode.event.at)
     span = episode.first_seen, episode.last_seen, episode.resolved_at
-    return episode.resource, episode.basis, span, episode.peak, episode.cause, episode.job, blamed
+    steps = [(one.at, one.amount, one.cause, one.jobs) for one in episode.steps]
+    return episode.resource, episode.basis, span, episode.peak, episode.cause, blamed, steps
 
 
 async def _events(

@@ -36,6 +36,7 @@ class Focus(NamedTuple):
     job: str | None = None
     around: int | None = None
     context: int = 10  # Events to show on each side.
+    fold_rounds: bool = False  # Then a run of rounds is one entry, and counts as one event.
 
 
 class TimelineEntry(Struct):
@@ -57,6 +58,7 @@ class TimelineEntry(Struct):
 class Timeline(NamedTuple):
     entries: list[TimelineEntry]
     agreed_at: int | None  # The offset of the last agreeing report before them, on no freeze.
+    folded: dict[int, tuple[int, TimelineEntry]]  # By a run's first offset: its length, and last.
 
 
 Visitor = Callable[[Shard, int, WorkerEvent | Round, Refusal], None]
@@ -75,13 +77,15 @@ async def walk(source: Source, bound: ReplayBound, worker: str, visit: Visitor) 
 
 async def read_timeline(source: Source, bound: ReplayBound, focus: Focus) -> Timeline:
     episode = focus.episode
-    culprit = episode.event.offset if episode and episode.event else None
+    blamed = [episode.event, *(step.event for step in episode.steps)] if episode else []
+    culprits = {event.offset for event in blamed if event}
     basis: Basis = episode.basis if episode else "charged"
     lead: deque[TimelineEntry] = deque(maxlen=focus.context)
     entries: list[TimelineEntry] = []
     begun = running = False
     following: int | None = None
     agreed_at: int | None = None
+    folded: dict[int, tuple[int, TimelineEntry]] = {}
 
     def visit(shard: Shard, offset: int, event: WorkerEvent | Round, refusal: Refusal) -> None:
         nonlocal begun, following, agreed_at, running
@@ -99,7 +103,7 @@ async def read_timeline(source: Source, bound: ReplayBound, focus: Focus) -> Tim
             reported=report.in_use if report else None,
             basis=report.basis if report else None,
             refused=refusal,
-            culprit=offset == culprit,
+            culprit=offset in culprits,
         )
         named = focus.job is not None and _names(event, focus.job)
         was_running, running = running, focus.job in pool.worker.jobs
@@ -107,8 +111,14 @@ async def read_timeline(source: Source, bound: ReplayBound, focus: Focus) -> Tim
         if not begun and report and not pool.worker.frozen and _agrees(entry):
             agreed_at = offset
         general = isinstance(event, WorkerStatus | PoolReported) and (running or episode)
-        if focus.job is None or named or general or running != was_running:
-            (entries if begun else lead).append(entry)
+        shown = entries if begun else lead
+        if focus.fold_rounds and shown and _is_idle(shown[-1]) and _is_idle(entry):
+            first = shown[-1].offset
+            folded[first] = folded.get(first, (1,))[0] + 1, entry
+        elif focus.job is None or named or general or running != was_running:
+            if not begun and lead and len(lead) == lead.maxlen:
+                folded.pop(lead[0].offset, None)
+            shown.append(entry)
             following = None if following is None else following - 1
         if begun and following is None and _ends(focus, entry):
             following = focus.context
@@ -116,14 +126,18 @@ async def read_timeline(source: Source, bound: ReplayBound, focus: Focus) -> Tim
             raise StopReplay
 
     await walk(source, bound, focus.worker, visit)
-    return Timeline([*lead, *entries], agreed_at)
+    return Timeline([*lead, *entries], agreed_at, folded)
+
+
+def _is_idle(entry: TimelineEntry) -> bool:
+    return isinstance(entry.event, Round) and not entry.culprit
 
 
 def _begins(focus: Focus, entry: TimelineEntry, names_the_job: bool) -> bool:
     if episode := focus.episode:
-        suspected = any(
-            one.event and one.event.offset == entry.offset for one in episode.explanations
-        )
+        events = [one.event for one in episode.explanations]
+        events += [event for step in episode.steps[:1] for event in (step.event, *step.window)]
+        suspected = any(event and event.offset == entry.offset for event in events)
         return suspected or (entry.basis == episode.basis and entry.at == episode.first_seen)
     if focus.around is not None:
         return entry.event.at >= focus.around

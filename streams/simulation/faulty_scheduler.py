@@ -30,6 +30,11 @@ from resledger.schemas.times import Micros
 # Asked at each chance to commit a fault on a worker. A missing guard is asked once per freeze.
 Misbehave = Callable[[Cause, str], bool]
 
+FAULTS = (
+    *("tick-while-frozen", "charge-while-frozen", "reset-while-frozen", "sentinel-charged"),
+    *("usage-reset-by-resync", "missed-charge", "double-charge", "missed-release"),
+    *("double-release", "awaiting-rebuild"),
+)
 _GUARDS: tuple[Cause, ...] = ("tick-while-frozen", "charge-while-frozen", "reset-while-frozen")
 
 

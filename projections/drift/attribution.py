@@ -1,0 +1,187 @@
+"""Which mistakes account for a change in the difference, and whether that could be chance.
+
+The only evidence is the amount, in all of a report's resources at once. Say it rose by 5 CPUs, and
+between the two reports a (2 CPUs) and b (3) ended and c (5) started. Then `missed-release` fits,
+with a and b certain, and `double-charge` fits with c. Nothing is certain in both, so no job is
+named. Had the report also given memory, one of the two would almost surely have failed.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import accumulate, combinations, groupby
+from math import log2
+from operator import add, sub
+from typing import Final, NamedTuple
+
+from resledger.projections.drift.journal import Amounts
+from resledger.projections.drift.mistakes import MISTAKES, RESET, Mistake
+from resledger.projections.drift.scene import Scene
+from resledger.projections.drift.state import Effect, Fit
+
+Vector = tuple[int, ...]
+
+KEPT_EFFECTS: Final = 100
+_MOST_FOR_TRIPLES: Final = 40
+_CHANCE_BITS: Final = 6  # An amount must be this much more exact than all the tries could hit.
+_UNMISTAKABLE_BITS: Final = 8
+_REPEATS: Final = 4
+_STOCK_BITS: Final = 12
+_FEW_JOBS: Final = 3  # A small amount names a job only among so few.
+
+
+def significant_bits(amounts: Amounts) -> int:
+    """4 GiB is as round a number as 1 CPU, and 5,437 MiB has 13 bits."""
+    return sum((abs(n) // (n & -n)).bit_length() for n in amounts.values() if n)
+
+
+def is_unmistakable(amounts: Amounts) -> bool:
+    """Whether two figures are unlikely to differ by just this much by chance."""
+    return significant_bits(amounts) >= _UNMISTAKABLE_BITS
+
+
+def explain(scenes: list[Scene], orderly: bool) -> list[Fit]:
+    """A fit for each cause that accounts for any of the scenes."""
+
+    def fits(mistakes: Iterable[Mistake]) -> list[Fit]:
+        return [fit for one in mistakes if (fit := _fit(one, scenes, orderly))]
+
+    common = fits(one for one in MISTAKES.values() if not one.rare)
+    if decisive := [one for one in common if MISTAKES[one.cause].decisive]:
+        return decisive
+    # One reset is simpler than many mistakes, and may hide any in a counter that was already off.
+    if common and (scenes[0].previous or any(len(one.certain) > 1 for one in common)):
+        return common + fits([MISTAKES[RESET]])
+    return common or fits(one for one in MISTAKES.values() if one.rare)
+
+
+class _Way(NamedTuple):
+    """One way for a mistake to account for a scene."""
+
+    certain: list[Effect]
+    possible: list[Effect]  # More than those where some of several equal effects are taken.
+    whole: bool
+    exact: bool
+    stands_out: bool
+
+
+def _fit(mistake: Mistake, scenes: list[Scene], orderly: bool) -> Fit | None:
+    ways = [
+        way
+        for scene in scenes
+        for variant in mistake.predict(scene)
+        for way in _ways(mistake, scene, variant)
+    ]
+    if not ways:
+        return None
+    in_all = set.intersection(*({(one.event, one.job) for one in way.certain} for way in ways))
+    certain = [one for one in ways[0].certain if (one.event, one.job) in in_all]
+    possible = list({(one.event, one.job): one for way in ways for one in way.possible}.values())
+    return Fit(
+        mistake.cause,
+        certain[:KEPT_EFFECTS],
+        possible[:KEPT_EFFECTS],
+        len(possible),
+        exact=all(way.exact for way in ways),
+        # With mistimed events, the true culprit may lie outside the scene.
+        convincing=all(way.exact or (orderly and way.stands_out) for way in ways),
+        whole=any(way.whole for way in ways),
+    )
+
+
+def _ways(mistake: Mistake, scene: Scene, variant: list[Effect]) -> Iterator[_Way]:
+    every = [tuple([one.amounts.get(name, 0) for name in scene.target]) for one in variant]
+    effects = [one for one, vector in zip(variant, every) if any(vector)]
+    vectors, target = list(filter(any, every)), tuple(scene.target.values())
+    for counts in _subsets(effects, vectors, target, mistake.guard) if effects else ():
+        alike = Counter(vectors)
+        possible = [one for one, vector in zip(effects, vectors) if vector in counts]
+        certain = [
+            one for one, vector in zip(effects, vectors) if counts.get(vector) == alike[vector]
+        ]
+        whole, blamed = len(certain) == len(effects), certain or possible
+        tries = 1 if whole else len(effects) ** min(len(counts), 3)
+        exact = not mistake.any_amount and _is_exact(scene, blamed, tries)
+        stands_out = _stands_out(mistake, scene, blamed, whole)
+        if (whole or mistake.guard) and len({one.job for one in blamed}) > mistake.most_jobs:
+            certain = possible = [Effect(blamed[0].event, None, {})]
+        yield _Way(certain, possible, whole, exact, stands_out)
+
+
+def _subsets(
+    effects: list[Effect], vectors: list[Vector], target: Vector, guard: bool
+) -> Iterator[dict[Vector, int]]:
+    """How many effects of each size add up to the target. Equal ones cannot be told apart.
+
+    It tries them all, those of one event, a stretch of them, and any few sizes.
+    """
+    if _sum(vectors) == target:
+        yield Counter(vectors)
+        if guard or len(vectors) == 1:
+            return
+    for _, group in groupby(zip(effects, vectors), lambda pair: pair[0].event):
+        if (
+            len(of_event := [vector for _, vector in group]) > (not guard)
+            and _sum(of_event) == target
+        ):
+            yield Counter(of_event)
+    if guard:
+        return
+    multiples: dict[Vector, list[tuple[Vector, int]]] = defaultdict(list)
+    for vector, count in Counter(vectors).items():
+        for times in range(1, count + 1):
+            multiples[tuple([times * n for n in vector])].append((vector, times))
+    found = [[one] for one in multiples.get(target, ())]
+    sums: list[tuple[Vector, ...]] = [(part,) for part in multiples]
+    if len(multiples) <= _MOST_FOR_TRIPLES:
+        sums += combinations(multiples, 2)
+    for parts in sums:
+        for last in multiples.get(tuple(map(sub, target, _sum(list(parts)))), ()):
+            found.append([*(multiples[part][0] for part in parts), last])
+    unique = {frozenset(some) for some in found if len(dict(some)) == len(some)}
+    yield from map(dict, sorted(map(sorted, unique))[:KEPT_EFFECTS])
+    running = list(
+        accumulate(vectors, lambda a, b: tuple(map(add, a, b)), initial=(0,) * len(target))
+    )
+    ends = {vector: place for place, vector in enumerate(running)}
+    for start, before in enumerate(running if not unique else ()):
+        if (end := ends.get(tuple(map(add, before, target)), 0)) > start:
+            yield Counter(vectors[start:end])
+            return
+
+
+def _sum(vectors: list[Vector]) -> Vector:
+    return tuple(map(sum, zip(*vectors)))
+
+
+def _is_exact(scene: Scene, blamed: list[Effect], tries: int) -> bool:
+    enough = significant_bits(scene.target) >= log2(tries) + _CHANCE_BITS
+    return enough and not _is_stock_size(scene) and not _have_twins(scene, blamed)
+
+
+def _stands_out(mistake: Mistake, scene: Scene, blamed: list[Effect], whole: bool) -> bool:
+    kinds = {"start", "end", "resize", "frozen"}
+    jobs = {one.job for one in scene.moves if one.kind in kinds} | {one.job for one in blamed}
+    if any(one.event and one.event.type == "resync" for one in blamed):
+        jobs |= {one.job for one in scene.moves if one.kind == "listed"}
+    jobs.discard(None)
+    if whole and not mistake.loose and (len(blamed) >= _FEW_JOBS or blamed[0].job is None):
+        return True
+    if _is_stock_size(scene):
+        return False
+    return len(jobs) <= (1 if mistake.loose or _have_twins(scene, blamed) else _FEW_JOBS)
+
+
+def _is_stock_size(scene: Scene) -> bool:
+    """Where sizes repeat, a round amount could as well be a job's that is not in sight."""
+    sizes = [frozenset(one.size.reserved.items()) for one in scene.journal.released.values()]
+    return len(sizes) - len(set(sizes)) >= _REPEATS and significant_bits(scene.target) < _STOCK_BITS
+
+
+def _have_twins(scene: Scene, blamed: list[Effect]) -> bool:
+    """Whether other jobs are of the same size. An amount that many share is not rare."""
+    names = {one.job for one in blamed}
+    sizes = {one.job: one.reserved for one in scene.moves if one.kind != "sample"}
+    theirs = [size for name, size in sizes.items() if name in names]
+    sizes |= {name: job.reserved for name, job in scene.worker.jobs.items()}
+    sizes |= {name: one.size.reserved for name, one in scene.journal.released.items()}
+    return any(size in theirs for name, size in sizes.items() if name not in names)

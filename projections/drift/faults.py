@@ -1,0 +1,170 @@
+"""Faults: episodes that are one mistake, seen in several resources or on two workers."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from datetime import datetime, timedelta
+from typing import Final, NamedTuple
+
+from msgspec.structs import replace
+
+from resledger.projections.drift.episodes import Shared, share
+from resledger.projections.drift.journal import Amounts
+from resledger.projections.drift.mistakes import HARMLESS, UNEXPLAINED, WRONG_WORKER
+from resledger.projections.drift.timing import NEAR
+from resledger.schemas.events import Basis
+from resledger.schemas.rows import Episode, Explanation, Step
+
+_NEAR: Final = timedelta(microseconds=NEAR)
+_MISSED: Final = ("missed-charge", "missed-release")
+_MOST_RIVALS: Final = 256  # Among more steps of one size, a pair could be chance.
+
+Place = tuple[str, Basis, datetime]  # Of a report.
+
+
+class FaultStep(NamedTuple):
+    """A step, in all of its report's resources."""
+
+    worker: str
+    amounts: Amounts
+    step: Step
+
+
+class Fault(NamedTuple):
+    episodes: list[Episode]
+    steps: list[FaultStep]
+    shared: Shared
+
+    @property
+    def workers(self) -> list[str]:
+        return sorted({one.worker for one in self.episodes})
+
+    @property
+    def first_seen(self) -> datetime:
+        return min(one.first_seen for one in self.episodes)
+
+    @property
+    def resolved_at(self) -> datetime | None:
+        ends = [one.resolved_at for one in self.episodes]
+        return None if None in ends else max(filter(None, ends))
+
+    def peaks(self, worker: str) -> Amounts:
+        mine = [one for one in self.episodes if one.worker == worker]
+        mine.sort(key=lambda one: (one.resource, abs(one.peak)))
+        return {one.resource: one.peak for one in mine}
+
+
+def group(episodes: Sequence[Episode]) -> list[Fault]:
+    """Episodes that share a step are one fault. Each fault keeps the place of its first."""
+    leaders, owners = list(range(len(episodes))), dict[object, int]()
+
+    def leader(number: int) -> int:
+        while leaders[number] != number:
+            leaders[number] = number = leaders[leaders[number]]
+        return number
+
+    for number, episode in enumerate(episodes):
+        for link in _links(episode):
+            first, second = sorted((leader(number), leader(owners.setdefault(link, number))))
+            leaders[second] = first
+    groups = defaultdict(list)
+    for number, episode in enumerate(episodes):
+        groups[leader(number)].append(episode)
+    return [_fault(some) for some in groups.values()]
+
+
+def _links(episode: Episode) -> Iterator[object]:
+    for at in episode.first_seen, *(step.at for step in episode.steps):
+        yield episode.worker, episode.basis, at, episode.cause == HARMLESS
+    for step in episode.steps:
+        if step.cause == WRONG_WORKER and step.event:
+            yield episode.basis, step.event
+
+
+def _fault(episodes: list[Episode]) -> Fault:
+    steps = sorted(_whole_steps(episodes).values(), key=lambda one: (one.step.at, one.worker))
+    shared = share([one.step for one in steps])
+    if (shared.cause == HARMLESS) != (episodes[0].cause == HARMLESS):
+        shared = Shared(HARMLESS if episodes[0].cause == HARMLESS else UNEXPLAINED, None, None)
+    return Fault(episodes, steps, shared)
+
+
+def _whole_steps(episodes: Sequence[Episode]) -> dict[Place, FaultStep]:
+    whole: dict[Place, FaultStep] = {}
+    for episode in sorted(episodes, key=lambda one: one.resource):
+        for step in episode.steps:
+            place = episode.worker, episode.basis, step.at
+            _, amounts, other = whole.get(place) or (None, {}, step)
+            both = other if step.cause == UNEXPLAINED else step
+            if step.cause == other.cause:
+                jobs = tuple(dict.fromkeys(other.jobs + step.jobs))
+                suspects = dict.fromkeys(other.suspects + step.suspects)
+                both = replace(
+                    step,
+                    jobs=jobs,
+                    event=other.event or step.event,
+                    suspects=tuple(job for job in suspects if job not in jobs),
+                )
+            whole[place] = FaultStep(
+                episode.worker, {**amounts, episode.resource: step.amount}, both
+            )
+    return whole
+
+
+def pair_workers(episodes: Sequence[Episode]) -> list[Episode]:
+    """An event that one worker missed, while another moved by just its amount, went to that one.
+
+    Each worker is judged alone, so this is for an audit, which sees them all.
+    """
+    whole, by_size = _whole_steps(episodes), defaultdict(list)
+    for place, one in whole.items():
+        if one.step.cause != HARMLESS:
+            by_size[place[1], frozenset(one.amounts.items())].append(place)
+    mirrors: dict[Place, list[Place]] = defaultdict(list)
+    for place, (_, amounts, step) in whole.items():
+        opposite = frozenset((name, -by) for name, by in amounts.items())
+        rivals = by_size.get((place[1], opposite), [])
+        for rival in rivals if step.cause in _MISSED and len(rivals) <= _MOST_RIVALS else ():
+            other = whole[rival].step
+            if rival[0] != place[0] and other.cause not in _MISSED and _overlap(step, other):
+                mirrors[place].append(rival)
+                mirrors[rival].append(place)
+    times = sorted(at for _, _, at in whole)
+
+    def is_no_chance(missed: Step, other: Step) -> bool:
+        """Two mistakes on tasks of one size can meet, where many workers err."""
+        first = min(one.since or one.at for one in (missed, other))
+        steps = bisect_right(times, max(missed.at, other.at)) - bisect_right(times, first)
+        return bool(missed.jobs) or not (other.jobs or other.suspects) or steps <= 2
+
+    blamed: dict[Place, Step] = {}
+    for place, (mirror, *more) in mirrors.items():
+        missed = whole[place].step
+        alone = not more and len(mirrors[mirror]) == 1
+        if missed.cause in _MISSED and alone and is_no_chance(missed, whole[mirror].step):
+            blamed[place] = blamed[mirror] = missed
+    return [_reblamed(one, blamed) for one in episodes]
+
+
+def _overlap(missed: Step, other: Step) -> bool:
+    first, last = missed.since or missed.at, missed.at
+    if missed.event:
+        first = last = missed.event.at
+    return (other.since or other.at) - _NEAR <= last and first <= other.at + _NEAR
+
+
+def _reblamed(episode: Episode, blamed: dict[Place, Step]) -> Episode:
+    found = [blamed.get((episode.worker, episode.basis, step.at)) for step in episode.steps]
+    if not any(found):
+        return episode
+    steps = tuple(
+        replace(missed, at=step.at, since=step.since, amount=step.amount, cause=WRONG_WORKER)
+        if missed
+        else step
+        for step, missed in zip(episode.steps, found)
+    )
+    listed = tuple(
+        Explanation(step.cause, job, step.event) for step in steps for job in step.jobs[:1]
+    )
+    shared = share(steps)._asdict()
+    return replace(episode, steps=steps, explanations=listed, candidates=len(listed), **shared)

@@ -1,0 +1,353 @@
+"""Whether any plausible timing makes a report right, and if none does, by how much it is off.
+
+The *difference* is the reported figure minus the ledger's, at the report's place in the log. The
+*residual* is what remains of that under the worker's usual timing. Drift is a residual that stands.
+"""
+
+from typing import Final, NamedTuple, final
+
+from resledger.projections.drift import doubts, timing
+from resledger.projections.drift.journal import Amounts, Entry, Journal, Thaw
+from resledger.projections.drift.state import Reading, Series, Timing
+from resledger.projections.drift.timing import Tried
+from resledger.projections.drift.window import Window
+from resledger.projections.fold.log_point import LogPoint
+from resledger.schemas.events import Basis
+from resledger.schemas.times import END_OF_TIME, HOUR
+
+_WAIT_WITHOUT_ROUNDS: Final = HOUR // 6
+
+
+class Judgement(NamedTuple):
+    residual: Amounts
+    stands: bool = False  # The usual timing gives the same residual as last time.
+    grows: bool = False  # Or one that is greater.
+    exact: bool = False  # It agrees with no benefit of any doubt.
+    odds: float = 0  # Against a miss, by the worker's record before this report.
+
+
+class Excuse(NamedTuple):
+    """The report shows a figure that the ledger had since the report before."""
+
+    age: int
+    only_ticks: bool
+
+
+def effect(entry: Entry, basis: Basis, resource: str) -> int:
+    """By how much the entry moved the ledger's figure."""
+    if entry.repeat or (entry.frozen and basis == "charged"):
+        return 0
+    if basis == "charged" and entry.jump is not None:
+        return entry.jump.get(resource, 0)
+    moved = 0
+    for change in entry.changes:
+        if change.after is not None:
+            moved += change.after.on(basis).get(resource, 0)
+        if change.before is not None:
+            moved -= change.before.on(basis).get(resource, 0)
+    if basis == "charged":
+        for sample in entry.samples:
+            if sample.taken and sample.resource == resource:
+                moved += sample.after - sample.before
+    return moved
+
+
+def entries_near(journal: Journal, point: LogPoint, near: int) -> list[Entry]:
+    """The stretch of the journal that holds all that is near the point, or on its wrong side."""
+    entries, first, last = journal.entries, -1, -1
+    offset: int = point.offset
+    at: int = point.at
+    for number, entry in enumerate(entries):
+        if entry.at >= at - near if entry.offset < offset else entry.at <= at + near:
+            first, last = number if first < 0 else first, number
+    return entries[first : last + 1] if first >= 0 else []
+
+
+@final
+class Case:
+    """One report, with the events within `near` of it. With no allowance, that is none."""
+
+    def __init__(self, journal: Journal, reading: Reading, near: int, has_rounds: bool) -> None:
+        self.journal = journal
+        self.reading = reading
+        self.near = near
+        self._longest_wait = HOUR if has_rounds else _WAIT_WITHOUT_ROUNDS
+        # A frozen figure was set at the freeze, so the events near that are the ones that count.
+        here = LogPoint(reading.offset, reading.at)
+        self._anchor = reading.frozen_since or here
+        self.entries = entries_near(journal, self._anchor, near) if near else []
+        beside = (
+            entries_near(journal, here, near) if near and reading.frozen_since else self.entries
+        )
+        self.is_at_edge = reading.basis == "charged" and any(_is_edge(one) for one in beside)
+        self._windows: dict[str, Window] = {}
+        self._slack: dict[str, tuple[int, int]] = {}
+
+    def window(self, resource: str) -> Window:
+        window = self._windows.get(resource)
+        if window is None:
+            window = Window(self.entries, self._anchor.offset, self.reading.basis, resource)
+            self._windows[resource] = window
+        return window
+
+    def slack(self, resource: str) -> tuple[int, int]:
+        if resource not in self._slack:
+            basis, at = self.reading.basis, self._anchor.at
+            self._slack[resource] = doubts.slack(self.journal, basis, resource, at, self.near)
+        return self._slack[resource]
+
+    def equals(self, differences: Amounts, residual: Amounts) -> bool:
+        """But for what is in doubt."""
+        for resource, difference in differences.items():
+            low, high = self.slack(resource)
+            if not low <= difference - residual.get(resource, 0) <= high:
+                return False
+        return True
+
+    def beyond_doubt(self, differences: Amounts, previous: Amounts) -> Amounts:
+        """In each resource, the previous residual or none, if doubt reaches that far."""
+        return {
+            resource: previous.get(resource, 0)
+            if self.equals({resource: by}, previous)
+            else 0
+            if self.equals({resource: by}, {})
+            else by
+            for resource, by in differences.items()
+        }
+
+    def allows(self, resource: str, residual: int = 0) -> bool:
+        """Whether some timing of the nearby events leaves just that residual."""
+        lost = self.journal.lost
+        if lost is not None and lost.at >= self._anchor.at - self.near:
+            return True
+        low, high = self.slack(resource)
+        rest = self.reading.differences[resource] - residual
+        return self.window(resource).allows(rest - high, rest - low)
+
+    def allows_all(self, residual: Amounts) -> bool:
+        return all(self.allows(one, residual.get(one, 0)) for one in self.reading.differences)
+
+    def matches_later_figure(self) -> bool:
+        """Whether it shows, in every resource, a figure that the ledger reached just after it."""
+        reading = self.reading
+        later = [one for one in self.journal.entries if one.offset > reading.offset]
+        return (
+            self._reaches([one for one in later if one.at <= reading.at + timing.NEAR], -1)
+            is not None
+        )
+
+    def matches_earlier_figure(self, series: Series) -> Excuse | None:
+        """Likewise one from since the report before or, if that one differed too, lately."""
+        reading, since = self.reading, series.judged
+        lately = reading.at - timing.NEAR if series.difference else END_OF_TIME
+        earlier = [
+            one
+            for one in reversed(self.journal.entries)
+            if one.offset < reading.offset and (one.offset > since.offset or one.at >= lately)
+        ]
+        undone = self._reaches(earlier, 1)
+        if undone is None:
+            return None
+        return Excuse(
+            max(1, reading.at - undone[-1].at), all(one.type == "rusage" for one in undone)
+        )
+
+    def _reaches(self, entries: list[Entry], sign: int) -> list[Entry] | None:
+        """The first few entries, if undoing them (with sign -1, applying them) is enough."""
+        rest, moving = dict(self.reading.differences), []
+        for entry in entries:
+            effects = {name: effect(entry, self.reading.basis, name) for name in rest}
+            if any(effects.values()):
+                moving.append(entry)
+                rest = {name: by + sign * effects[name] for name, by in rest.items()}
+                if not any(rest.values()):
+                    return moving
+        return None
+
+    def is_excused(self, series: Series, residual: int = 0) -> bool:
+        """Whether the ledger had this one figure at some point since the report before."""
+        reading = self.reading
+        rest: int = reading.differences[series.resource] - residual
+        for entry in reversed(self.journal.entries):
+            if entry.offset <= series.judged.offset:
+                break
+            if entry.offset < reading.offset:
+                rest += effect(entry, reading.basis, series.resource)
+                if rest == 0:
+                    return True
+        return False
+
+    def under(self, types: int, shift: int) -> Amounts:
+        """The differences, had the ledger taken the events by their dates, some of them shifted."""
+        seen = timing.seen(self.entries, self.reading, types, shift)
+        differences = self.reading.differences
+        return {name: by - self.window(name).figure(seen) for name, by in differences.items()}
+
+    def open_thaw(self) -> Thaw | None:
+        """The last thaw before the report, if no rebuild or agreeing report has followed it."""
+        reading = self.reading
+        for thaw in reversed(self.journal.thaws if reading.basis == "charged" else []):
+            if thaw.point.offset < reading.offset:
+                ended = thaw.ended
+                if ended is not None:
+                    late = self.near > 0 and not thaw.agreed and reading.at <= ended.at + self.near
+                    return thaw if reading.offset < ended.offset or late else None
+                recent = reading.at - thaw.point.at <= self._longest_wait
+                return thaw if recent or reading.frozen_since else None
+        return None
+
+    def awaits_rebuild(self) -> bool:
+        """Whether it shows the frozen figure still, with or without the events since the thaw."""
+        thaw, reading = self.open_thaw(), self.reading
+        if thaw is None:
+            return False
+        moved_on = held = True
+        for resource, difference in reading.differences.items():
+            margin = self._margin(thaw, resource)
+            moved_on &= abs(difference - thaw.stale.get(resource, 0)) <= margin
+            held &= abs(reading.reported[resource] - thaw.held.get(resource, 0)) <= margin
+        return moved_on or held
+
+    def _margin(self, thaw: Thaw, resource: str) -> int:
+        """Mistiming at the freeze or the thaw stays in the figure until the rebuild."""
+        journal, spans = self.journal, [self.slack(resource), self.window(resource).bounds()]
+        for edge in journal.entries if self.near else []:
+            if _is_edge(edge) and thaw.froze.offset <= edge.offset <= thaw.point.offset:
+                entries = entries_near(journal, LogPoint(edge.offset, edge.at), self.near)
+                spans.append(Window(entries, edge.offset, "charged", resource).bounds())
+                spans.append(doubts.slack(journal, "charged", resource, edge.at, self.near))
+        return sum([max(-low, high) for low, high in spans])
+
+
+def _is_edge(entry: Entry) -> bool:
+    return entry.type == "worker_status"
+
+
+def judge(case: Case, series: list[Series], known: Timing, learning: bool) -> Judgement | None:
+    """None if the report is so close to a freeze or a thaw that it could show either side of it."""
+    differences, odds = case.reading.differences, timing.odds(timing.best(known))
+    previous = {one.resource: one.residual for one in series}
+    if not case.near:
+        none = dict.fromkeys(previous, 0)
+        agrees = differences != previous and case.equals(differences, none)
+        residual = none if agrees else case.beyond_doubt(differences, previous)
+        return Judgement(residual, residual == previous, exact=differences == none, odds=odds)
+    if case.is_at_edge:
+        if case.reading.frozen_since is not None:
+            return None
+        found = _despite_timing(case, known, series, previous, False)
+        return found._replace(odds=odds) if found.stands or found.exact else None
+    if case.reading.frozen_since is not None:
+        return _while_frozen(case, series, previous)._replace(odds=odds)
+    return _despite_timing(case, known, series, previous, learning)._replace(odds=odds)
+
+
+def is_deep_in_freeze(case: Case, series: Series) -> bool:
+    """Whether the report before this one was well into the same freeze too."""
+    since, judged = case.reading.frozen_since, series.judged
+    near = case.near or timing.NEAR
+    return since is not None and judged.offset > since.offset and judged.at > since.at + near
+
+
+def _while_frozen(case: Case, series: list[Series], previous: Amounts) -> Judgement:
+    """The first report settles what the scheduler froze at. After that the figure must not move."""
+    differences = case.reading.differences
+    if all(is_deep_in_freeze(case, one) for one in series):
+        return Judgement(
+            {
+                one.resource: one.residual + differences[one.resource] - one.difference
+                for one in series
+            }
+        )
+    if differences == previous:
+        return Judgement(previous, stands=not case.equals(differences, {}))
+    return _plausible(case, previous) or Judgement(case.beyond_doubt(differences, previous))
+
+
+def _plausible(case: Case, previous: Amounts) -> Judgement | None:
+    none = dict.fromkeys(previous, 0)
+    if case.equals(case.reading.differences, none):
+        return Judgement(none)
+    for residual in [previous, none] if previous != none else [none]:
+        if case.allows_all(residual):
+            return Judgement(residual)
+    return None
+
+
+def _despite_timing(
+    case: Case, known: Timing, series: list[Series], previous: Amounts, learning: bool
+) -> Judgement:
+    in_log, none = case.reading.differences, dict.fromkeys(previous, 0)
+    by_log, trusted = timing.best(known) is known.in_log_order, timing.is_trusted(known)
+    learning = learning and bool(case.entries)
+    if by_log and trusted and in_log in (none, previous):  # No need to try the shifts.
+        if learning and in_log == none:
+            timing.score(known.in_log_order, True)
+        return Judgement(in_log, stands=not case.equals(in_log, none), exact=in_log == none)
+    trial = _try_shifts(case, known)
+    usual = (
+        [in_log]
+        if by_log
+        else [left for _, left in trial.right + trial.steady or trial.nearly or trial.tried]
+    )
+    stands = any(case.equals(one, previous) and not case.equals(one, none) for one in usual)
+    agrees = any(case.equals(one, none) for one in usual) and not (stands and trusted)
+    stands = stands and not agrees
+    others = [one for one in (in_log, case.under(0, 0)) if case.equals(one, none)]
+    residual = previous if stands else case.beyond_doubt(usual[0], previous)
+    # A leak stands or grows. What does neither, or vanishes in another order, is the timing's.
+    grows = (
+        trusted
+        and not (agrees or stands or others)
+        and previous != none
+        and _has_grown(previous, residual)
+    )
+    if learning:
+        last = {one.resource: one.difference for one in series}
+        if not (stands or grows):
+            timing.score(known.in_log_order, case.equals(in_log, none) or in_log == last)
+        predicting = trial.right + trial.steady
+        unscored = (stands and trusted) or grows or (trial.nearly and not predicting)
+        timing.learn(
+            known, trial.tried, predicting or trial.nearly, None if unscored else bool(predicting)
+        )
+    if agrees or (others and not timing.is_sure(known) and not (stands and trusted)):
+        return Judgement(none, exact=none in others or none in usual)
+    if (
+        not trusted
+        and not stands
+        and (by_log or not trial.steady)
+        and (plausible := _plausible(case, previous))
+    ):
+        return plausible
+    return Judgement(residual, stands, grows)
+
+
+class _Trial(NamedTuple):
+    """The shifts, with what each leaves of the difference. The likeliest come first."""
+
+    tried: list[Tried]
+    right: list[Tried]  # They leave nothing.
+    steady: list[Tried]  # They leave what they left last time, which is as good.
+    nearly: list[Tried]  # They do either in all resources but one.
+
+
+def _try_shifts(case: Case, known: Timing) -> _Trial:
+    shifts = timing.shifts_to_try(known, case.entries, case.reading.at, case.near)
+    tried = [(one, case.under(one.types, (one.low + one.high) // 2)) for one in shifts]
+    tried.sort(key=lambda one: (one[0].failed, one[0].low - one[0].high))
+    trial = _Trial(tried, [], [], [])
+    for one in tried:
+        shift, left = one
+        if case.equals(left, {}):
+            trial.right.extend([one] if shift.failed == tried[0][0].failed else [])
+        elif shift.residual and case.equals(left, shift.residual):
+            trial.steady.append(one)
+        elif len(left) > 1 and not shift.failed:
+            off = [name for name, by in left.items() if by not in (0, shift.residual.get(name))]
+            trial.nearly.extend([one] if len(off) == 1 else [])
+    return trial
+
+
+def _has_grown(previous: Amounts, residual: Amounts) -> bool:
+    return all(by * residual[name] >= by * by for name, by in previous.items())

@@ -1,0 +1,156 @@
+"""What a correct scheduler's figure could be, had it seen the nearby events in another order.
+
+Events state levels, so a job's charge follows from which of its events the scheduler has seen: the
+last reservation and the last sample among them. Job a reserves 4, a tick says that it uses 6, and
+it ends. A scheduler that is anywhere along that shows 0, 4, 6 or 0 for it, and never 2 or 10. The
+figure is the sum over the jobs, so a few nearby events leave only a few possible figures.
+"""
+
+from typing import Final, final
+
+from resledger.projections.drift.journal import Entry
+from resledger.schemas.events import MAX_AMOUNT, Basis
+
+_ENDED: Final = -1
+_MOST_SUMS: Final = 2048  # Past that, anything within the bounds is taken to be possible.
+
+
+@final
+class _Level:
+    """One event's news of a job: a reservation, its end, or a sample."""
+
+    def __init__(self, entry: int, amount: int, is_sample: bool, taken: bool) -> None:
+        self.entry = entry
+        self.amount = amount
+        self.is_sample = is_sample
+        self.taken = taken
+
+
+@final
+class _Track:
+    """One job's part in the resource, through the window."""
+
+    def __init__(self, reserved: int, charge: int) -> None:
+        self.reserved = reserved
+        self.sample = charge if charge > reserved else 0
+        self.levels: list[_Level] = []
+        self.ledger = 0  # Its charge at the report's place in the log.
+
+    def charge(self, seen: list[bool], taken_only: bool) -> int:
+        reserved, sample = self.reserved, self.sample
+        for level in self.levels:
+            if seen[level.entry] and (level.taken or not taken_only):
+                if level.is_sample:
+                    sample = level.amount
+                else:
+                    reserved = level.amount
+                    sample = 0 if reserved == _ENDED else sample
+        return 0 if reserved == _ENDED else max(reserved, sample)
+
+    def choices(self) -> set[int]:
+        sizes = [self.reserved, *[one.amount for one in self.levels if not one.is_sample]]
+        samples = [self.sample, *[one.amount for one in self.levels if one.is_sample]]
+        charges = {0 if size == _ENDED else max(size, used) for size in sizes for used in samples}
+        return {charge - self.ledger for charge in charges}
+
+
+@final
+class Window:
+    """All its figures are relative to the ledger's, at `offset` in the log."""
+
+    def __init__(self, entries: list[Entry], offset: int, basis: Basis, resource: str) -> None:
+        self._in_log = [entry.offset < offset for entry in entries]
+        changed = {
+            change.job
+            for entry in entries
+            for change in entry.changes
+            if change.before != change.after
+        }
+        tracks: dict[str, _Track] = {}
+        for number, entry in enumerate(entries):
+            if entry.changes and not entry.repeat:
+                _add_changes(tracks, number, entry, basis, resource)
+            if basis == "charged":
+                # A skipped tick is among the doubts, which cannot tell how it mixes with a change.
+                _add_samples(tracks, number, entry, resource, changed if entry.frozen else None)
+        self._tracks = list(tracks.values())
+        for track in self._tracks:
+            track.ledger = track.charge(self._in_log, True)
+
+    def is_quiet(self) -> bool:
+        return not self._tracks
+
+    def figure(self, seen: list[bool]) -> int:
+        """For a scheduler that has seen just these entries."""
+        difference = 0
+        for track in self._tracks:
+            difference += track.charge(seen, False) - track.ledger
+        return difference
+
+    def bounds(self) -> tuple[int, int]:
+        choices = self._choices()
+        return sum([min(some) for some in choices]), sum([max(some) for some in choices])
+
+    def allows(self, low: int, high: int) -> bool:
+        """Whether any choice of the entries gives a figure in that range."""
+        choices = sorted(self._choices(), key=lambda some: min(some) - max(some))
+        least, most = self.bounds()  # Of the choices that are left.
+        sums = {0}
+        for some in choices:
+            least, most = least - min(some), most - max(some)
+            first, last = low - most, high - least
+            sums = {one + more for one in sums for more in some if first <= one + more <= last}
+            if len(sums) > _MOST_SUMS:
+                return True
+        return any(low <= one <= high for one in sums)
+
+    def _choices(self) -> list[set[int]]:
+        """A tick is seen whole, so the jobs that only ticks changed move together."""
+        choices: list[set[int]] = []
+        by_tick: dict[int, int] = {}
+        for track in self._tracks:
+            if all(one.is_sample and one.taken for one in track.levels):
+                previous = max(track.reserved, track.sample)
+                for level in track.levels:
+                    by_tick[level.entry] = by_tick.get(level.entry, 0) + level.amount - previous
+                    previous = level.amount
+            else:
+                choices.append(track.choices())
+        return choices + [{0, -by if self._in_log[tick] else by} for tick, by in by_tick.items()]
+
+
+def _add_changes(
+    tracks: dict[str, _Track], number: int, entry: Entry, basis: Basis, resource: str
+) -> None:
+    held: Basis = "reserved" if basis == "charged" else basis
+    for change in entry.changes:
+        before, after = change.before, change.after
+        if before == after:
+            continue
+        was, was_charged, now, now_charged = _ENDED, 0, _ENDED, 0
+        if before is not None:
+            was, was_charged = before.on(held).get(resource, 0), before.on(basis).get(resource, 0)
+        if after is not None:
+            now, now_charged = after.on(held).get(resource, 0), after.on(basis).get(resource, 0)
+        track = tracks.get(change.job)
+        if track is None:
+            track = tracks[change.job] = _Track(was, was_charged)
+        track.levels.append(_Level(number, now, False, True))
+        used = was_charged if was_charged > was else 0
+        if before is not None and after is not None and now_charged != max(now, used):
+            # It dropped the sample, or brought out one that lay within the old reservation.
+            track.levels.append(_Level(number, now_charged, True, True))
+
+
+def _add_samples(
+    tracks: dict[str, _Track], number: int, entry: Entry, resource: str, only: set[str] | None
+) -> None:
+    for sample in entry.samples:
+        if only is not None and sample.job not in only:
+            continue
+        if sample.resource == resource and 0 <= sample.after <= MAX_AMOUNT:
+            track = tracks.get(sample.job)
+            if track is None:
+                reserved = _ENDED if sample.reserved is None else sample.reserved
+                track = tracks[sample.job] = _Track(reserved, sample.before)
+            track.levels.append(_Level(number, sample.after, True, sample.taken))
