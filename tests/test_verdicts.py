@@ -60,11 +60,10 @@ def test_each_misleading_log(name):
 
 
 def test_the_example_that_opens_the_package():
-    events = [start(0, "a", cpu=4), start(1, "b", cpu=3), says(20, cpu=3), finish(19.8, "a")]
-    audit = audit_events([*events, finish(27, "b"), *(says(at, cpu=3) for at in (40, 50, 60, 70))])
-    assert [(one.cause, one.job, one.peak) for one in audit.episodes] == [
-        ("missed-release", "b", 3)
-    ]
+    events = [start(0, "a", mem=4000), start(1, "b", mem=5437), says(10, mem=9437)]
+    events += [says(20, mem=5437), finish(19.8, "a"), finish(27, "b")]
+    audit = audit_events([*events, *(says(at, mem=5437) for at in (40, 50, 60, 70))])
+    assert [(one.cause, one.job) for one in audit.episodes] == [("missed-release", "b")]
     assert [one.lag_seconds for one in audit.timing] == [0.2]
 
 

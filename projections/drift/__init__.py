@@ -18,22 +18,23 @@ Example
 -------
 The report at 20 s reaches the log ahead of an event that it includes. The release of b is missed.
 
-    at    event              ledger  report  difference  residual
-    0     a starts, 4 CPUs   4
-    1     b starts, 3 CPUs   7
-    20    report             7       3       -4          0
-    19.8  a finishes         3
-    27    b finishes         0
-    40    report             0       3       +3          +3
-    50    report             0       3       +3          +3
-    60    report             0       3       +3          +3
-    70    report             0       3       +3          (it waits for late events)
+    at    event                  ledger  report  difference  residual
+    0     a starts, 4000 MiB     4000
+    1     b starts, 5437 MiB     9437
+    10    report                 9437    9437    0           0
+    20    report                 9437    5437    -4000       0
+    19.8  a finishes             5437
+    27    b finishes             0
+    40    report                 0       5437    +5437       +5437
+    50    report                 0       5437    +5437       +5437
+    60    report                 0       5437    +5437       +5437
+    70    report                 0       5437    +5437       it waits for late events
 
 The finish of a is dated before a report that precedes it in the log. That is a flaw, so the worker
-gets an allowance of 5.2 s, and within it the -4 is a's finish: nothing remains. The report at 40 s
-shows the figure from before b's finish, which a longer lag could excuse. No timing excuses the next
-two, so the run is an episode. Its one step is +3, between 20 s and 40 s. Only `missed-release` of b
-predicts that, so b is named.
+gets an allowance of 5.2 s, and within it the -4000 is a's finish. The report at 40 s shows the
+figure from before b's finish, which a longer lag could excuse. No timing excuses the next two, so
+the run is an episode. Its one step is +5437. Only `missed-release` of b predicts that, and the
+amount is too odd to match by chance, so b is named.
 
 The way through the code
 ------------------------

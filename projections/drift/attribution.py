@@ -9,7 +9,7 @@ named. Had the report also given memory, one of the two would almost surely have
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import accumulate, combinations, groupby
-from math import log2
+from math import gcd, log2
 from operator import add, sub
 from typing import Final, NamedTuple
 
@@ -114,6 +114,10 @@ def _subsets(
 
     It tries them all, those of one event, a stretch of them, and any few sizes.
     """
+    for amounts, wanted in zip(zip(*vectors), target):  # Most mistakes end here.
+        reach = sum([abs(n) for n in amounts if n * wanted > 0])
+        if wanted and (abs(wanted) > reach or wanted % gcd(*amounts)):
+            return
     if _sum(vectors) == target:
         yield Counter(vectors)
         if guard or len(vectors) == 1:

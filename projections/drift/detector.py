@@ -185,7 +185,7 @@ class Drift:
             doubts.at_change(journal, entry, worker)
         news = False
         if type(event) is JobStarted:
-            news = doubts.at_start(journal, event, worker, refusal)
+            news = event.job in worker.ends and doubts.at_start(journal, event, worker, refusal)
         elif type(event) is JobFinished:
             news = doubts.at_finish(journal, event, worker, refusal)
         elif type(event) is JobResized and refusal:
@@ -256,7 +256,7 @@ class Drift:
             comparing.take(watch, reading, worker, self)
         for series in named:
             chart_points.plot(series, at, series.ledger, series.reported, frozen)
-        retention.trim(watch, offset, at, worker)
+        retention.trim(watch, offset, at, worker, agrees and len(named) == len(state.series))
 
 
 def key_of(episode: Episode) -> EpisodeKey:

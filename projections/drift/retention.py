@@ -7,28 +7,38 @@ from resledger.projections.fold.facts import Worker
 from resledger.projections.fold.log_point import LogPoint
 
 
-def trim(watch: Watch, offset: int, at: int, worker: Worker) -> None:
-    """Drop the entries that no report still to be judged can need."""
+def trim(watch: Watch, offset: int, at: int, worker: Worker, settled: bool) -> None:
+    """Drop the entries that no report still to be judged can need.
+
+    `settled`: this report has just agreed in every series.
+    """
     journal, state = watch.journal, watch.state
-    drifting = bool(state.pending)
-    for series in state.series:
-        judged: LogPoint = series.judged
-        drifting = drifting or series.run is not None
-        if judged.offset < offset and (at - series.reported_at <= timing.BACKFILL or series.run):
-            offset, at = judged.offset, min(at, judged.at)
-    for change in state.changes[-2:]:
-        if not change.confirmed and at - change.since.at <= LONGEST_BLUR:
-            offset, at = min(offset, change.since.offset), min(at, change.since.at)
+    drifting = False
+    if not settled:
+        drifting = bool(state.pending)
+        for series in state.series:
+            judged: LogPoint = series.judged
+            drifting = drifting or series.run is not None
+            is_live = at - series.reported_at <= timing.BACKFILL or series.run is not None
+            if judged.offset < offset and is_live:
+                offset, at = judged.offset, min(at, judged.at)
+        for change in state.changes[-2:]:
+            if not change.confirmed and at - change.since.at <= LONGEST_BLUR:
+                offset, at = min(offset, change.since.offset), min(at, change.since.at)
     margin = 2 * (timing.allowance(state.timing, "charged") or timing.NEAR)
     recent = since = at - margin
     if worker.frozen_since is not None:
         since = min(since, worker.frozen_since.at - margin)
-    for thaw in journal.thaws:
+    thaws = journal.thaws
+    for thaw in thaws:
         if thaw.ended is None or thaw.ended.at >= recent or thaw.point.offset > offset:
             since = min(since, thaw.froze.at - margin)
+    if thaws and settled and since == recent and thaws[-1].agreed:
+        thaws.clear()
     entries, count = journal.entries, 0
     for entry in entries:
-        if entry.offset > offset or entry.at >= since:
+        entry_at: int = entry.at
+        if entry_at >= since or (not settled and entry.offset > offset):
             break
         count += 1
         watch.size -= size_of(entry)

@@ -88,13 +88,12 @@ class Window:
         return difference
 
     def bounds(self) -> tuple[int, int]:
-        choices = self._choices()
-        return sum([min(some) for some in choices]), sum([max(some) for some in choices])
+        return _bounds(self._choices())
 
     def allows(self, low: int, high: int) -> bool:
         """Whether any choice of the entries gives a figure in that range."""
         choices = sorted(self._choices(), key=lambda some: min(some) - max(some))
-        least, most = self.bounds()  # Of the choices that are left.
+        least, most = _bounds(choices)  # Of the choices that are left.
         sums = {0}
         for some in choices:
             least, most = least - min(some), most - max(some)
@@ -117,6 +116,10 @@ class Window:
             else:
                 choices.append(track.choices())
         return choices + [{0, -by if self._in_log[tick] else by} for tick, by in by_tick.items()]
+
+
+def _bounds(choices: list[set[int]]) -> tuple[int, int]:
+    return sum([min(some) for some in choices]), sum([max(some) for some in choices])
 
 
 def _add_changes(
