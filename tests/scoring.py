@@ -7,8 +7,14 @@ from collections import Counter, defaultdict
 from functools import partial
 from random import Random
 
+from msgspec.structs import replace
+
 from resledger.projections import audit_events
-from resledger.schemas import PoolReported, from_json, micros
+from resledger.projections.fold.arithmetic import minus
+from resledger.schemas import JobFinished, JobStarted, PoolReported, Rusage, from_json, micros
+from resledger.schemas.times import SECOND, as_datetime
+from resledger.streams.simulation.cluster import STEP, Workload, simulate
+from resledger.streams.simulation.faulty_scheduler import FAULTS, DeltaScheduler
 
 import agent_scheduler
 import queue_scheduler
@@ -94,7 +100,46 @@ def run_other(module, mode, seed):
     return events, truth["drift"], guilty, options.get("jobs") != "arrays"
 
 
+def run_simulator(mode, seed):
+    random = Random(seed)
+    workload = Workload(
+        workers=4, steps=90, burst_chance=random.choice([0, 0.1]), rejoin_chance=0.03
+    )
+    fault = random.choice([one for one in FAULTS if one != "awaiting-rebuild"])
+    faulty = DeltaScheduler(lambda cause, _: cause == fault and random.random() < 0.2)
+    right, events = (
+        list(scheduler.report_on(simulate(workload, seed), STEP))
+        for scheduler in (DeltaScheduler(), DeltaScheduler() if mode == "healthy" else faulty)
+    )
+    drift = [
+        {"worker": told.worker, "at": as_datetime(told.at), "off": minus(told.in_use, true.in_use)}
+        for told, true in zip(events, right, strict=True)
+        if told != true
+    ]
+    guilty = defaultdict(set)
+    for one in faulty.injected:  # With no job, the mistake was of all that the worker ran.
+        ran = (e.job for e in events if isinstance(e, JobStarted) and e.worker == one.worker)
+        guilty[one.worker].update([one.job] if one.job else ran)
+    events = events if mode == "orderly" else mistimed(events, random)
+    return events, drift, guilty, not workload.burst_chance
+
+
+def mistimed(events, random):
+    """Reports, ticks and the rest are three late queues, and workers' clocks date some events."""
+    lags = {kind: random.choice([0, 0.3, 1.5, 5]) * SECOND for kind in (PoolReported, Rusage, None)}
+    most, skews, queues, arrivals = random.choice([0, 0.3, 3, 5]), {}, Counter(), []
+    for one in events:
+        kind = type(one) if type(one) in lags else None
+        queues[kind] = max(queues[kind], one.at + random.uniform(0, lags[kind]))
+        if isinstance(one, JobFinished | Rusage):
+            skew = skews.setdefault(one.worker, round(random.uniform(-most, most) * SECOND))
+            one = replace(one, at=one.at + skew)
+        arrivals.append((queues[kind], one))
+    return [one for _, one in sorted(arrivals, key=lambda pair: pair[0])]
+
+
 SCHEDULERS = {
+    "simulator": run_simulator,
     "threaded": run_threaded,
     "queue": partial(run_other, queue_scheduler),
     "agent": partial(run_other, agent_scheduler),

@@ -1,6 +1,7 @@
 """The fold against the naive model, however the log is cut up."""
 
 import msgspec
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -8,6 +9,7 @@ from resledger.projections import JOBS, POOLS, ROUNDS, Ledger
 from resledger.projections.shard.shard import fold_batch
 from resledger.projections.tables.catalog import TABLES
 from resledger.schemas import now
+from resledger.schemas.json_form import as_event
 from resledger.schemas.position import TOPOLOGY
 from resledger.streams.checkpoints import codec
 from resledger.streams.checkpoints.time_index import TimeIndex
@@ -16,6 +18,7 @@ from resledger.streams.log.protocol import RecordBatch
 from resledger.streams.log.routing import to_messages
 
 from model import Model, add_up
+from scoring import SCHEDULERS
 from strategies import logs
 from support import Record, shown
 
@@ -78,3 +81,15 @@ def test_batch_size_partition_count_and_checkpoints_change_nothing(events, count
                 )
                 ledger.shards[partition] = codec.load(partition, saved).shard
     assert placeless(ledger) == placeless(Ledger().fold(events))
+
+
+@pytest.mark.parametrize("scheduler", SCHEDULERS)
+def test_checkpoints_change_no_verdict_on_a_mistimed_and_faulty_scheduler(scheduler):
+    for seed in range(4):
+        events = [*map(as_event, SCHEDULERS[scheduler]("flawed", seed)[0])]
+        ledger, last = Ledger(), codec.RecordFingerprint(0, 0)
+        for start in range(0, len(events), size := len(events) // 40):
+            shard = ledger.fold(events[start : start + size]).shards[0]
+            saved = codec.save(codec.Checkpoint(shard, 1, last, TimeIndex()))
+            ledger.shards[0] = codec.load(0, saved).shard
+        assert placeless(ledger) == placeless(Ledger().fold(events))

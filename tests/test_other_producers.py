@@ -12,7 +12,7 @@ import confluent_kafka
 import fastavro
 import pytest
 from aiohttp import web
-from confluent_kafka.schema_registry import SchemaRegistryClient
+from confluent_kafka.schema_registry import SchemaRegistryClient, topic_subject_name_strategy
 from confluent_kafka.schema_registry.avro import AvroSerializer
 from confluent_kafka.serialization import MessageField, SerializationContext
 
@@ -112,7 +112,7 @@ async def test_registry_framing_waits_for_the_registry(kafka_log, target, worker
             SerializationContext(target[1], MessageField.VALUE),
             SchemaRegistryClient({"url": url}),
         )
-        by_topic = {"subject.name.strategy.type": "TOPIC"}
+        by_topic = {"subject.name.strategy": topic_subject_name_strategy}
         ours = AvroSerializer(client, run("schemas", "job_started").stdout, conf=by_topic)
         theirs = AvroSerializer(
             client,

@@ -82,6 +82,14 @@ def test_drift_is_found_and_no_innocent_job_is_named(scheduler, mode):
     assert (total["alarms"], total["innocent"]) == (0, 0)
 
 
+@pytest.mark.parametrize(
+    ("scheduler", "seed"), [("queue", 1428), ("agent", 190), ("queue", 10046)],
+    ids=["a lost job runs again", "a resync undoes a resize", "the last report is ahead"],
+)  # fmt: skip
+def test_rare_races_are_no_drift(scheduler, seed):
+    assert trial(scheduler, "healthy", seed)["alarms"] == 0
+
+
 def test_one_fault_is_one_row_with_all_its_resources():
     _, row, _, summary = table("audit", LEAK, status=3)
     assert row.startswith("n1 cpu +2, mem +5.3 KiB 1970-01-01T00:00:20Z still open missed-release")

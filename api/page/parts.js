@@ -67,7 +67,7 @@ export function episodeTable(episodes, ifNone, most = 50) {
       time(one.first_seen),
       time(one.resolved_at) ?? "open",
       one.cause,
-      one.job,
+      blamed(one).slice(0, 3).join(", ") + (blamed(one).length > 3 ? ", …" : "") || null,
       one.event && `${one.event.type} at ${time(one.event.at)}`,
     ]);
   const headings = [
@@ -92,4 +92,8 @@ export function more(count) {
   return count > 0
     ? make("p", { className: "quiet" }, `And ${count.toLocaleString("en")} more.`)
     : "";
+}
+
+export function blamed(episode) {
+  return [...new Set(episode.steps.flatMap((step) => step.jobs))];
 }

@@ -1,6 +1,16 @@
 // One worker: the ledger's figure against the scheduler's, its episodes and its jobs.
 
-import { amount, amounts, choices, episodeTable, make, more, table, time } from "./parts.js";
+import {
+  amount,
+  amounts,
+  blamed,
+  choices,
+  episodeTable,
+  make,
+  more,
+  table,
+  time,
+} from "./parts.js";
 
 const JOBS_SHOWN = 200;
 const seconds = (text) => Date.parse(text) / 1000;
@@ -29,7 +39,7 @@ export function worker(main, view) {
     );
     const gauge = asked ?? drift.find((one) => !one.resolved_at) ?? drift[0] ?? history[0];
     const chart = make("div", { className: "chart" });
-    const culprits = new Set(drift.map((one) => one.job));
+    const culprits = new Set(drift.flatMap(blamed));
     const listed = jobs
       .slice(0, JOBS_SHOWN)
       .map((job) => [

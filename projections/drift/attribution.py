@@ -8,7 +8,7 @@ named. Had the report also given memory, one of the two would almost surely have
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from itertools import accumulate, combinations, groupby
+from itertools import accumulate, groupby
 from math import gcd, log2
 from operator import add, sub
 from typing import Final, NamedTuple
@@ -135,12 +135,13 @@ def _subsets(
         for times in range(1, count + 1):
             multiples[tuple([times * n for n in vector])].append((vector, times))
     found = [[one] for one in multiples.get(target, ())]
-    sums: list[tuple[Vector, ...]] = [(part,) for part in multiples]
-    if len(multiples) <= _MOST_FOR_TRIPLES:
-        sums += combinations(multiples, 2)
-    for parts in sums:
-        for last in multiples.get(tuple(map(sub, target, _sum(list(parts)))), ()):
-            found.append([*(multiples[part][0] for part in parts), last])
+    parts = list(multiples)
+    for number, first in enumerate(parts):
+        rest = tuple(map(sub, target, first))
+        found += [[multiples[first][0], last] for last in multiples.get(rest, ())]
+        for second in parts[number + 1 :] if len(parts) <= _MOST_FOR_TRIPLES else ():
+            for last in multiples.get(tuple(map(sub, rest, second)), ()):
+                found.append([multiples[first][0], multiples[second][0], last])
     unique = {frozenset(some) for some in found if len(dict(some)) == len(some)}
     yield from map(dict, sorted(map(sorted, unique))[:KEPT_EFFECTS])
     running = list(

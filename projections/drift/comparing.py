@@ -3,8 +3,8 @@
 from typing import Final
 
 from resledger.projections.drift import doubts, runs, timing
-from resledger.projections.drift.changes import Inquiry
-from resledger.projections.drift.journal import Amounts
+from resledger.projections.drift.changes import Inquiry, note_later_event
+from resledger.projections.drift.journal import Amounts, Entry
 from resledger.projections.drift.judge import Case, Judgement, is_deep_in_freeze, judge
 from resledger.projections.drift.state import (
     Observation,
@@ -50,20 +50,25 @@ def take(watch: Watch, reading: Reading, worker: Worker, outlet: Outlet) -> None
     judge_ripe(watch, reading.at, worker, outlet)
 
 
+def take_event(watch: Watch, entry: Entry, outlet: Outlet) -> None:
+    """One that comes while reports differ. They may have shown it before the log did."""
+    note_later_event(watch.state.changes, entry)
+    for series, run in watch.open_runs():
+        was_episode = run.is_episode
+        is_lag = runs.excuse_if_ahead(run, watch.journal, entry.at)
+        if was_episode and not run.is_episode:
+            outlet.withdraw(watch.name, as_ended(series, run))
+        if is_lag:
+            watch.show_lag(1, entry.at, outlet)
+
+
 def judge_ripe(watch: Watch, now: int, worker: Worker, outlet: Outlet) -> None:
     """Judge the reports whose nearby events have had time to arrive."""
     state, has_rounds = watch.state, bool(outlet.rounds)
     for series, run in watch.open_runs():
         if run.ungraded:
             near = timing.allowance(state.timing, series.basis) or timing.NEAR
-            was_episode = run.is_episode
-            ahead = runs.weigh_leniently(
-                run, series.resource, watch.journal, near, now - near, has_rounds
-            )
-            if was_episode and not run.is_episode:
-                outlet.withdraw(watch.name, as_ended(series, run))
-            if ahead:
-                watch.show_lag(1, now, outlet)
+            runs.weigh_leniently(run, series.resource, watch.journal, near, now - near, has_rounds)
     while state.pending:
         reading = state.pending[0]
         near = timing.allowance(state.timing, reading.basis)
@@ -144,7 +149,7 @@ def _follow(
         )
     ):
         timing.forgive(state.timing)
-    if judgement.stands:
+    if judgement.stands or not case.near:
         _share_evidence([one.run for one in series if one.run is not None])
     if lag:
         watch.show_lag(lag, reading.at, outlet)
@@ -239,15 +244,10 @@ def _end(
     watch: Watch, case: Case, series: Series, run: Run, inquiry: Inquiry, outlet: Outlet
 ) -> int:
     state, near = watch.state, case.near or timing.NEAR
-    was_episode, record = run.is_episode, state.timing.in_log_order
-    lag = int(
-        runs.weigh_leniently(
-            run, series.resource, watch.journal, near, END_OF_TIME, bool(outlet.rounds)
-        )
+    runs.weigh_leniently(
+        run, series.resource, watch.journal, near, END_OF_TIME, bool(outlet.rounds)
     )
-    if was_episode and not run.is_episode:
-        outlet.withdraw(watch.name, as_ended(series, run))
-    lag += run.ran_ahead and not run.is_drift
+    record, lag = state.timing.in_log_order, int(run.ran_ahead > 0 and not run.is_drift)
     if not case.near and not run.waiting and not run.is_proven and not inquiry.has_recount():
         timing.score(record, False)
         # It passed by itself, as lag does. One report of a recent figure is no pattern yet.
@@ -263,7 +263,7 @@ def _end(
 
 
 def _share_evidence(open_runs: list[Run]) -> None:
-    """Runs that began together and stand together are one fault, seen in several resources."""
+    """Runs that began together and go on together are one fault, seen in several resources."""
     for run in open_runs:
         for other in open_runs:
             if run.first_seen == other.first_seen and other.is_drift:

@@ -9,7 +9,6 @@ from datetime import datetime
 from typing import Final, Protocol, final
 
 from resledger.projections.drift import chart_points, comparing, doubts, retention, timing
-from resledger.projections.drift.changes import note_later_event
 from resledger.projections.drift.episodes import episode_row
 from resledger.projections.drift.journal import Entry, Journal
 from resledger.projections.drift.recorder import Recorder
@@ -156,9 +155,9 @@ class Drift:
                 if series.frozen != entry.frozen:
                     figure = pool.figure(series.basis, series.resource)
                     chart_points.plot(series, event.at, figure, None, entry.frozen)
-        if watch.state.changes:
-            note_later_event(watch.state.changes, entry)
         journal.entries.append(entry)
+        if watch.state.changes:
+            comparing.take_event(watch, entry, self)
         watch.size += size_of(entry)
         if watch.size > self.journal_size_until_reported and not worker.reported_at:
             watch.stop_recording(offset, event.at)

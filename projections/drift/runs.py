@@ -11,11 +11,13 @@ if the residual stood, and then by how seldom this worker's reports have missed 
 
 from typing import Final
 
+from msgspec.structs import replace
+
 from resledger.projections.drift.attribution import is_unmistakable
 from resledger.projections.drift.journal import Journal
 from resledger.projections.drift.judge import Case
 from resledger.projections.drift.state import LENIENT_PROOF, Observation, Run
-from resledger.projections.drift.timing import APART
+from resledger.projections.drift.timing import APART, NEAR
 
 _IMPOSSIBLE: Final = LENIENT_PROOF / 3 + 0.01
 _IMPOSSIBLE_AND_QUIET: Final = LENIENT_PROOF / 2 + 0.01
@@ -36,17 +38,23 @@ def looks_like_lag(run: Run) -> bool:
 
 def weigh_leniently(
     run: Run, resource: str, journal: Journal, near: int, until: int, has_rounds: bool
-) -> bool:
-    """Grade the reports dated by `until`. Returns whether one ran ahead of the log's events."""
-    ahead = False
+) -> None:
+    """Grade the reports dated by `until`."""
     while run.ungraded and run.ungraded[0].reading.at <= until:
         seen = run.ungraded.pop(0)
-        case = Case(journal, seen.reading, near, has_rounds)
-        grade(run, resource, seen, case, usual=False)
-        if not seen.excused and run.unexcused and case.matches_later_figure():
-            run.unexcused, run.ran_ahead = run.unexcused - 1, True
-            ahead |= is_unmistakable(seen.reading.differences)
-    return ahead
+        grade(run, resource, seen, Case(journal, seen.reading, near, has_rounds), usual=False)
+
+
+def excuse_if_ahead(run: Run, journal: Journal, now: int) -> bool:
+    """Excuse the recent reports that the ledger has now caught up with. Is that a sign of lag?"""
+    is_lag = False
+    for number, seen in enumerate(run.ungraded):
+        recent = run.unexcused and not seen.excused and now - seen.reading.at <= NEAR
+        if recent and Case(journal, seen.reading, 0, False).matches_later_figure():
+            run.ungraded[number] = replace(seen, excused=True)
+            run.unexcused, run.ran_ahead = run.unexcused - 1, run.ran_ahead + 1
+            is_lag |= run.ran_ahead > 1 or is_unmistakable(seen.reading.differences)
+    return is_lag
 
 
 def grade(run: Run, resource: str, seen: Observation, case: Case, usual: bool) -> None:

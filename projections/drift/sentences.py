@@ -70,7 +70,7 @@ def _mistake(cause: Cause, steps: Sequence[Step], event: EventRef | None, spell:
         whom = f"{whom}, and {some}" if jobs else some
     where = f" ({event.type} at {spell(event.at)})" if event else ""
     if not event and len(steps) > 1:
-        where = f" (in {len(steps)} steps)"
+        where = f", in {len(steps)} steps"
     return f"The scheduler {MISTAKES[cause].sentence.format(job=whom)}{where}."
 
 

@@ -128,7 +128,7 @@ class Run(Struct, gc=False, array_like=True):
     counted_at: int = NEVER
     ungraded: list[Observation] = []  # Until the events near them have had time to arrive.
     excusable: bool = True  # Timing could account for each report so far.
-    ran_ahead: bool = False  # A report showed a figure that the ledger reached only later.
+    ran_ahead: int = 0  # How many reports showed a figure that the ledger reached only later.
     wavered: int = 0  # How often it moved as lag does, and as a standing difference does not.
     moved_in_freeze: int = NEVER  # The offset of a freeze, deep in which the figure changed.
     evidence_lost: bool = False
