@@ -1,4 +1,4 @@
-"""Scores the audit on the tests' schedulers: python benchmarks/verdicts.py FIRST_SEED [RUNS]."""
+"""Scores the audit on the tests' schedulers: python benchmarks/verdicts.py FIRST_SEED."""
 
 import sys
 from collections import Counter
@@ -10,14 +10,16 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
 from scoring import SCHEDULERS, trial
 
-RUNS_FOR_EACH_FAULTY_ONE = {"healthy": 4, "orderly": 1, "flawed": 1}
+HEALTHY_RUNS = {"simulator": 1000, "threaded": 1000, "queue": 300, "agent": 300}
+FAULTY_RUNS = 120
 
 
-def main(first_seed: int, runs: int = 200) -> None:
+def main(first_seed: int) -> None:
     with Pool() as processes:
-        for mode, share in RUNS_FOR_EACH_FAULTY_ONE.items():
-            seeds = range(first_seed, first_seed + share * runs)
+        for mode in "orderly", "flawed", "healthy":
             for scheduler in SCHEDULERS:
+                runs = HEALTHY_RUNS[scheduler] if mode == "healthy" else FAULTY_RUNS
+                seeds = range(first_seed, first_seed + runs)
                 results = processes.map(partial(trial, scheduler, mode), seeds, 4)
                 wrong = [n for n, one in zip(seeds, results) if one["alarms"] or one["innocent"]]
                 total = dict(sum(results, Counter[str]()))
@@ -25,4 +27,4 @@ def main(first_seed: int, runs: int = 200) -> None:
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(int(sys.argv[1]))

@@ -192,7 +192,8 @@ def test_explain_marks_the_culprit_and_the_skipped_ticks(log):
     for wanted in [
         "7 2026-09-15T09:00:15Z RECONCILING 3.0 GiB rusage a: mem 3.0 GiB <== CULPRIT "
         "skipped-tick-frozen",
-        "11 2026-09-15T09:00:25Z RECONCILING 3.0 GiB rusage a: mem 3.0 GiB skipped-tick-frozen",
+        "11 2026-09-15T09:00:25Z RECONCILING 3.0 GiB rusage a: mem 3.0 GiB <== CULPRIT "
+        "skipped-tick-frozen",
         "13 2026-09-15T09:00:31Z RECONCILING 3.0 GiB 7.0 GiB +4.0 GiB pool_reported",
     ]:
         assert wanted in lines
@@ -224,7 +225,7 @@ def test_explain_a_moment_or_a_job():
     rows = csv.DictReader(
         run("explain", "n1", "--from", INCIDENT, "--format", "csv").stdout.splitlines()
     )
-    assert [row["offset"] for row in rows if row["culprit"] == "true"] == ["7"]
+    assert [row["offset"] for row in rows if row["culprit"] == "true"] == ["7", "11"]
     assert (
         "no events of the worker 'n9'" in run("explain", "n9", "--from", INCIDENT, status=2).stderr
     )

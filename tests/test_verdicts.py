@@ -126,6 +126,24 @@ def test_explain_shows_the_steps_and_folds_idle_rounds():
     assert sum("CULPRIT" in line for line in lines) == 2
 
 
+def test_a_leak_shows_in_rare_reports_despite_a_flaw():
+    events = [start(1, "z", cpu=4), start(0.99, "a", cpu=2), says(9, cpu=6), finish(14, "a")]
+    audit = audit_events([*events, *(says(at, cpu=6) for at in (300, 600, 900))])
+    assert [one.cause for one in audit.episodes] == ["missed-release"]
+
+
+def test_a_whole_job_may_come_after_the_reports_that_show_it():
+    reports = [says(half / 2, cpu=int(3 <= half <= 11)) for half in range(40)]
+    events = [
+        *reports[:13],
+        start(1.4, "a", cpu=1),
+        *reports[13:22],
+        finish(5.8, "a"),
+        *reports[22:],
+    ]
+    assert audit_events(events).episodes == []
+
+
 def test_unconfirmed_runs_can_be_listed():
     events = [says(1, cpu=0), says(10, cpu=5), says(20, cpu=0)]
     assert "n1 cpu charged 1970-01-01T00:00:10Z 1970-01-01T00:00:10Z 5 1" in table(

@@ -13,7 +13,7 @@ from math import gcd, log2
 from operator import add, sub
 from typing import Final, NamedTuple
 
-from resledger.projections.drift.journal import Amounts
+from resledger.projections.drift.journal import significant_bits
 from resledger.projections.drift.mistakes import MISTAKES, RESET, Mistake
 from resledger.projections.drift.scene import Scene
 from resledger.projections.drift.state import Effect, Fit
@@ -23,20 +23,9 @@ Vector = tuple[int, ...]
 KEPT_EFFECTS: Final = 100
 _MOST_FOR_TRIPLES: Final = 40
 _CHANCE_BITS: Final = 6  # An amount must be this much more exact than all the tries could hit.
-_UNMISTAKABLE_BITS: Final = 8
 _REPEATS: Final = 4
 _STOCK_BITS: Final = 12
 _FEW_JOBS: Final = 3  # A small amount names a job only among so few.
-
-
-def significant_bits(amounts: Amounts) -> int:
-    """4 GiB is as round a number as 1 CPU, and 5,437 MiB has 13 bits."""
-    return sum((abs(n) // (n & -n)).bit_length() for n in amounts.values() if n)
-
-
-def is_unmistakable(amounts: Amounts) -> bool:
-    """Whether two figures are unlikely to differ by just this much by chance."""
-    return significant_bits(amounts) >= _UNMISTAKABLE_BITS
 
 
 def explain(scenes: list[Scene], orderly: bool) -> list[Fit]:
@@ -50,7 +39,8 @@ def explain(scenes: list[Scene], orderly: bool) -> list[Fit]:
         return decisive
     # One reset is simpler than many mistakes, and may hide any in a counter that was already off.
     if common and (scenes[0].previous or any(len(one.certain) > 1 for one in common)):
-        return common + fits([MISTAKES[RESET]])
+        reset = fits([MISTAKES[RESET]])
+        return [one for one in common if not (reset and MISTAKES[one.cause].like_reset)] + reset
     return common or fits(one for one in MISTAKES.values() if one.rare)
 
 

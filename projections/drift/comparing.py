@@ -7,6 +7,7 @@ from resledger.projections.drift.changes import Inquiry, note_later_event
 from resledger.projections.drift.journal import Amounts, Entry
 from resledger.projections.drift.judge import Case, Judgement, is_deep_in_freeze, judge
 from resledger.projections.drift.state import (
+    EventPoint,
     Observation,
     Reading,
     Run,
@@ -244,9 +245,11 @@ def _end(
     watch: Watch, case: Case, series: Series, run: Run, inquiry: Inquiry, outlet: Outlet
 ) -> int:
     state, near = watch.state, case.near or timing.NEAR
-    runs.weigh_leniently(
-        run, series.resource, watch.journal, near, END_OF_TIME, bool(outlet.rounds)
-    )
+    # Late events may yet account for its last few reports.
+    ended, has_rounds = as_ended(series, run), bool(outlet.rounds)
+    runs.weigh_leniently(run, series.resource, watch.journal, near, END_OF_TIME, has_rounds)
+    if run.waiting and ended.strict_only:
+        _excuse_late_rebuild(watch, series, run)
     record, lag = state.timing.in_log_order, int(run.ran_ahead > 0 and not run.is_drift)
     if not case.near and not run.waiting and not run.is_proven and not inquiry.has_recount():
         timing.score(record, False)
@@ -257,9 +260,22 @@ def _end(
     series.unconfirmed += not run.is_episode
     outlet.end_run(watch, series, run, case.reading.at)
     if run.is_drift:
-        state.ended.append(as_ended(series, run))
+        state.ended.append(as_ended(series, run) if case.near else ended)
         del state.ended[:-_KEPT_ENDED]
     return lag
+
+
+def _excuse_late_rebuild(watch: Watch, series: Series, run: Run) -> None:
+    """The run has ended just after the round that it waited for, so its reports only lagged."""
+    for thaw in watch.journal.thaws[-1:]:
+        if thaw.ended and thaw.point.at <= run.first_seen <= thaw.ended.at:
+            if run.last_seen - thaw.ended.at > timing.NEAR:
+                return
+            run.unexcused, run.strict, run.lenient = 0, 0.0, 0.0
+            for change in watch.state.changes:
+                if change.basis == series.basis and change.at >= run.first_seen:
+                    change.harmless = True
+                    change.window = [EventPoint("worker_status", thaw.point.offset, thaw.point.at)]
 
 
 def _share_evidence(open_runs: list[Run]) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
 from typing import Final
 
-from resledger.projections.drift.journal import Amounts, Entry
+from resledger.projections.drift.journal import Amounts, Entry, is_unmistakable
 from resledger.projections.drift.scene import Move, Scene, point
 from resledger.projections.drift.state import Effect
 from resledger.projections.fold.arithmetic import minus, total
@@ -224,6 +224,10 @@ def missed_thaw(scene: Scene) -> Variants:
     return [[Effect(point(one), None, negated(one.jump or {}))] for one in thaws]
 
 
+def falling(predict: Predictor) -> Predictor:
+    return lambda scene: predict(scene) if max(scene.target.values()) <= 0 else ()
+
+
 def whole_pool(residual: Callable[[Amounts], Amounts]) -> Predictor:
     """It can happen between any two events, and is put down only to one that is about the pool."""
 
@@ -261,10 +265,11 @@ def freed_others(scene: Scene) -> Iterator[list[Effect]]:
 
 
 def dropped_unasked(scene: Scene) -> Variants:
-    """A running job's size is gone. With a finish nearby it may be that finish's doing."""
-    if scene.reading.frozen_since:
+    """A running job's size is gone. Unless it is an odd one, any event nearby is likelier."""
+    kinds = {move.kind for move in scene.moves} - {"sample"}
+    if scene.reading.frozen_since or (kinds and not is_unmistakable(scene.target)):
         return ()
-    beside_finish = any(move.kind == "end" for move in scene.moves)
+    beside_finish = "end" in kinds
     sizes = {name: negated(_size(scene, name)) for name in scene.worker.jobs}
     return [[Effect(None, None if beside_finish else name, size)] for name, size in sizes.items()]
 

@@ -109,6 +109,8 @@ def _shown(change: Change) -> list[Fit]:
 def _past_lag(fits: list[Fit], change: Change, previous: Change | None) -> list[Fit]:
     """An event that is close to a report may be only late. It is blamed if the residual stood."""
     unsure = [one.at for one in (change, previous) if one and one.seen_until - one.at < APART]
+    if change.harmless:
+        return fits
     if change.near and not (previous and previous.fits):  # Then what it moved from is a guess.
         unsure.append(previous.at if previous else change.since.at)
 

@@ -14,6 +14,8 @@ from resledger.schemas.events import Basis
 
 Amounts = dict[str, int]
 
+_UNMISTAKABLE_BITS: Final = 8
+
 
 class Size(Struct, frozen=True, gc=False, array_like=True):
     """What a job counts for, on each basis."""
@@ -109,3 +111,13 @@ class Journal(Struct, gc=False, omit_defaults=True):
     tick_at: int = NEVER
     doubted_at: int = NEVER  # Of the last tick that the scheduler may have taken otherwise.
     sampled: list[str] = []  # Its resources.
+
+
+def significant_bits(amounts: Amounts) -> int:
+    """4 GiB is as round a number as 1 CPU, and 5,437 MiB has 13 bits."""
+    return sum((abs(n) // (n & -n)).bit_length() for n in amounts.values() if n)
+
+
+def is_unmistakable(amounts: Amounts) -> bool:
+    """Whether two figures are unlikely to differ by just this much by chance."""
+    return significant_bits(amounts) >= _UNMISTAKABLE_BITS

@@ -23,7 +23,7 @@ class Judgement(NamedTuple):
     stands: bool = False  # The usual timing gives the same residual as last time.
     grows: bool = False  # Or one that is greater.
     exact: bool = False  # It agrees with no benefit of any doubt.
-    odds: float = 0  # Against a miss, by the worker's record before this report.
+    odds: float = 0.0  # Against a miss, by the worker's record before this report.
 
 
 class Excuse(NamedTuple):
@@ -165,11 +165,11 @@ class Case:
         return None
 
     def is_excused(self, series: Series, residual: int = 0) -> bool:
-        """Whether the ledger had this one figure at some point since the report before."""
+        """Whether the ledger had this one figure lately, and since the report before."""
         reading = self.reading
         rest: int = reading.differences[series.resource] - residual
         for entry in reversed(self.journal.entries):
-            if entry.offset <= series.judged.offset:
+            if entry.offset <= series.judged.offset or reading.at - entry.at > timing.MAX_DISORDER:
                 break
             if entry.offset < reading.offset:
                 rest += effect(entry, reading.basis, series.resource)

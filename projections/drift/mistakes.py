@@ -21,6 +21,7 @@ class Mistake(NamedTuple):
     rare: bool = False  # Considered only if no other fits.
     decisive: bool = False  # Its occasion is so unusual that a fit rules out the others.
     like_lag: bool = False  # An event that is only late would look the same.
+    like_reset: bool = False  # Made for every job, it is a reset and no job's fault.
     loose: bool = False  # It fits so many amounts that a small one proves little.
     any_amount: bool = False  # It fits whatever the amount, so a match is never exact.
     guard: bool = False  # A missing guard is one mistake, however many ticks it lets through.
@@ -140,6 +141,7 @@ _MISTAKES: Final = (
         "dropped-at-resync",
         "dropped {job} at a resync",
         each_resync(lambda move: negated(move.before)),
+        like_reset=True,
         most_jobs=3,
     ),
     Mistake(
@@ -166,8 +168,14 @@ _MISTAKES: Final = (
     Mistake("missed-thaw", "never caught up after a thaw", effects.missed_thaw, rare=True),
     Mistake(HARMLESS, "kept its frozen pool until the next round, which is harmless", _never),
     # The pool is changed for no job of the event's own.
-    Mistake("freed-others", "also freed other jobs when {job} finished", effects.freed_others),
-    Mistake(RESET, "set its counter to zero", effects.whole_pool(negated), rare=True),
+    Mistake(
+        "freed-others",
+        "also freed other jobs when {job} finished",
+        effects.falling(effects.freed_others),
+    ),
+    Mistake(
+        RESET, "set its counter to zero", effects.falling(effects.whole_pool(negated)), rare=True
+    ),
     Mistake("counter-doubled", "doubled its counter", effects.whole_pool(dict), rare=True),
     Mistake("counter-stuck", "did not move its counter", effects.stuck, rare=True, like_lag=True),
     Mistake(

@@ -13,8 +13,7 @@ from typing import Final
 
 from msgspec.structs import replace
 
-from resledger.projections.drift.attribution import is_unmistakable
-from resledger.projections.drift.journal import Journal
+from resledger.projections.drift.journal import Journal, is_unmistakable
 from resledger.projections.drift.judge import Case
 from resledger.projections.drift.state import LENIENT_PROOF, Observation, Run
 from resledger.projections.drift.timing import APART, NEAR

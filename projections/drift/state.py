@@ -122,8 +122,8 @@ class Run(Struct, gc=False, array_like=True):
     waiting: bool = False  # It has shown a scheduler that awaits its rebuild.
     # The evidence if the log's order can be trusted, and the evidence whatever the timing.
     unexcused: int = 0
-    strict: float = 0
-    lenient: float = 0
+    strict: float = 0.0
+    lenient: float = 0.0
     counted: int = 0
     counted_at: int = NEVER
     ungraded: list[Observation] = []  # Until the events near them have had time to arrive.

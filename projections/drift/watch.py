@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from typing import Protocol, final
 
 from resledger.projections.drift import timing
-from resledger.projections.drift.attribution import is_unmistakable
-from resledger.projections.drift.journal import Entry, Journal, Thaw
+from resledger.projections.drift.journal import Entry, Journal, Thaw, is_unmistakable
 from resledger.projections.drift.judge import effect
 from resledger.projections.drift.state import (
     Comparison,
@@ -119,7 +118,7 @@ class Watch:
             if lag > run.allowance and explains(
                 series.resource, series.basis, run.first_seen, run.peak
             ):
-                self._weaken(series, run, 0, outlet)
+                self._weaken(series, run, 0.0, outlet)
                 run.allowance = lag
         for one in list(self.state.ended):
             if lag > one.allowance and explains(one.resource, one.basis, one.first_seen, one.peak):
@@ -127,7 +126,7 @@ class Watch:
 
     def _weaken(self, series: Series, run: Run, lenient: float, outlet: Outlet) -> None:
         was_episode = run.is_episode
-        run.unexcused, run.strict, run.lenient = 0, 0, lenient
+        run.unexcused, run.strict, run.lenient = 0, 0.0, lenient
         if was_episode and not run.is_episode:
             outlet.withdraw(self.name, as_ended(series, run))
 
