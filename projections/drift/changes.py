@@ -76,20 +76,11 @@ class Inquiry:
         likely = not case.near and timing.is_trusted(state.timing)
         entries = [] if fits else self._entries(since)
         window = [point(one) for one in entries] if len(entries) <= _LISTED_EVENTS else []
+        basis, at = case.reading.basis, case.reading.at
         self._add(
-            Change(
-                case.reading.basis,
-                since,
-                case.reading.at,
-                amounts,
-                fits,
-                window,
-                confirmed,
-                likely,
-                False,
-                case.near,
-            )
+            Change(basis, since, at, amounts, fits, window, confirmed, likely, False, case.near)
         )
+        state.changes[-1].frozen = is_deep_in_freeze(case, self._series[0])
         state.causes = [one.cause for one in fits]
         for entry in case.journal.entries if case.near else ():
             if entry.at > case.reading.at:
@@ -130,19 +121,8 @@ class Inquiry:
         else:
             fits = []
         edge = [EventPoint("worker_status", thaw.point.offset, thaw.point.at)] if thaw else []
-        self._add(
-            Change(
-                case.reading.basis,
-                since,
-                case.reading.at,
-                amounts,
-                fits,
-                edge,
-                not case.near,
-                False,
-                True,
-            )
-        )
+        basis, at = case.reading.basis, case.reading.at
+        self._add(Change(basis, since, at, amounts, fits, edge, not case.near, False, True))
 
     def _add(self, change: Change) -> None:
         changes = self._state.changes

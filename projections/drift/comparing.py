@@ -174,7 +174,8 @@ def _note_standing(watch: Watch, case: Case, harmless: bool, exactly: bool) -> N
     reading = case.reading
     for change in reversed(watch.state.changes):
         if change.basis == reading.basis:
-            change.seen_until = reading.at
+            if exactly or not case.near:
+                change.seen_until = reading.at
             if change.harmless and not harmless:  # It has outlasted the rebuild.
                 change.harmless, change.window = False, []
                 continue

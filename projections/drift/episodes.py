@@ -17,11 +17,13 @@ from resledger.projections.drift.state import (
     Series,
 )
 from resledger.projections.drift.timing import APART, NEAR
+from resledger.projections.fold.facts import NEVER
 from resledger.schemas.rows import Cause, Episode, EventRef, Explanation, Step
 from resledger.schemas.times import as_datetime
 
 _LISTED_EXPLANATIONS: Final = 10
 _STEPS_FOR_A_RULE: Final = 3
+_LATE: Final = {one.if_undone for one in MISTAKES.values()}
 
 
 class Shared(NamedTuple):
@@ -47,8 +49,11 @@ def episode_row(
     ]
     shown = [_shown(one) for one in mine]
     causes = {fit.cause for some in shown for fit in some[:1]}
-    if state.timing.lag or not all(shown) or len(causes) > 1 or any(one.undone for one in mine):
-        shown = [_past_lag(*one) for one in zip(shown, mine, [None, *mine])]
+    doubtful = state.timing.lag or not all(shown) or len(causes) > 1 or any(c.undone for c in mine)
+    for number, change in enumerate(mine):
+        # Where all the steps fit one cause, each is borne out by the next.
+        if doubtful or (change is mine[-1] and change.seen_until == NEVER):
+            shown[number] = _past_lag(shown[number], change, mine[number - 1] if number else None)
     fits = _by_rule(shown)
     steps = tuple(_step(one, some, series.resource, partition) for one, some in zip(mine, fits))
     listed = (
@@ -109,15 +114,18 @@ def _shown(change: Change) -> list[Fit]:
 def _past_lag(fits: list[Fit], change: Change, previous: Change | None) -> list[Fit]:
     """An event that is close to a report may be only late. It is blamed if the residual stood."""
     unsure = [one.at for one in (change, previous) if one and one.seen_until - one.at < APART]
-    if change.harmless:
+    if change.harmless or change.frozen:
         return fits
+    if change.undone or any(one.cause in _LATE for one in fits):
+        unsure.append(change.since.at)
     if change.near and not (previous and previous.fits):  # Then what it moved from is a guess.
         unsure.append(previous.at if previous else change.since.at)
 
     def is_close(effect: Effect) -> bool:
         if effect.event is None or effect.job in change.overtaken:
             return change.at in unsure
-        return any(abs(effect.event.at - at) <= NEAR for at in unsure)
+        at_edge = any(abs(effect.event.at - at) <= max(NEAR, change.near) for at in unsure)
+        return at_edge or (change.near > 0 and effect.event.at > change.at)
 
     def may_be_lag(fit: Fit) -> bool:
         mistake = MISTAKES[fit.cause]

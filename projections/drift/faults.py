@@ -77,8 +77,8 @@ def _links(episode: Episode) -> Iterator[object]:
     for at in episode.first_seen, *(step.at for step in episode.steps):
         yield episode.worker, episode.basis, at, episode.cause == HARMLESS
     for step in episode.steps:
-        if step.cause == WRONG_WORKER and step.event:
-            yield episode.basis, step.event
+        if step.cause == WRONG_WORKER and (step.event or step.suspects):
+            yield episode.basis, step.event or step.suspects
 
 
 def _fault(episodes: list[Episode]) -> Fault:
@@ -142,8 +142,16 @@ def pair_workers(episodes: Sequence[Episode]) -> list[Episode]:
         missed = whole[place].step
         alone = not more and len(mirrors[mirror]) == 1
         if missed.cause in _MISSED and alone and is_no_chance(missed, whole[mirror].step):
-            blamed[place] = blamed[mirror] = missed
+            blamed[place] = blamed[mirror] = _either(missed, whole[mirror].step)
     return [_reblamed(one, blamed) for one in episodes]
+
+
+def _either(missed: Step, other: Step) -> Step:
+    """If the other worker has a job of that size too, it may be that one which strayed."""
+    if not (other.jobs or other.suspects):
+        return missed
+    suspects = missed.jobs + missed.suspects + other.jobs + other.suspects
+    return replace(missed, jobs=(), event=None, suspects=suspects)
 
 
 def _overlap(missed: Step, other: Step) -> bool:

@@ -96,6 +96,7 @@ class Change(Struct, gc=False, array_like=True):
     likely: bool  # It may be shown all the same.
     harmless: bool
     near: int = 0  # The allowance under which it was found.
+    frozen: bool = False  # It came deep in a freeze, where no lag moves a figure.
     seen_until: int = NEVER  # The last report that showed the residual which it left.
     overtaken: list[str] = []  # Its suspects that had another event just after the report.
     undone: list[int] = []  # The offsets of missed events that were applied after all.
