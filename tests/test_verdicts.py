@@ -83,8 +83,9 @@ def test_drift_is_found_and_no_innocent_job_is_named(scheduler, mode):
 
 
 @pytest.mark.parametrize(
-    ("scheduler", "seed"), [("queue", 1428), ("agent", 190), ("queue", 10046)],
-    ids=["a lost job runs again", "a resync undoes a resize", "the last report is ahead"],
+    ("scheduler", "seed"),
+    [("queue", 1428), ("agent", 190), ("queue", 10046), ("threaded", 20386)],
+    ids=["a lost job reruns", "a resync undoes a resize", "the last is ahead", "a late tick"],
 )  # fmt: skip
 def test_rare_races_are_no_drift(scheduler, seed):
     assert trial(scheduler, "healthy", seed)["alarms"] == 0

@@ -67,6 +67,8 @@ def at_tick(journal: Journal, event: Rusage, entry: Entry | None, worker: Worker
         journal.doubted_at, journal.sampled = at, list(event.usage)
     if not overtaken:
         journal.tick_at = at
+    if at < worker.latest_at:
+        _doubt_hidden_samples(journal, event)
     if journal.doubts and not (frozen or contested or overtaken):
         for name, some in journal.doubts.items():
             for doubt in some:
@@ -211,6 +213,17 @@ def forget(journal: Journal, before: int) -> None:
         some[:] = [one for one in some if one.since >= before - MAX_SKEW]
         if not some:
             del journal.early[name]
+
+
+def _doubt_hidden_samples(journal: Journal, tick: Rusage) -> None:
+    """A resize overtook the tick. Samples that lie within the new reservation left no trace."""
+    for entry in journal.entries:
+        for change in entry.changes if entry.at > tick.at and entry.type == "job_resized" else ():
+            was, now = change.before or NO_SIZE, change.after or NO_SIZE
+            for resource, by in minus(now.reserved, was.reserved).items():
+                for amount in (by, -by) if change.job in tick.usage.get(resource, {}) else ():
+                    doubt = Doubt(resource, amount, True, False, tick.at, entry.at)
+                    _add(journal.doubts, change.job, doubt)
 
 
 def _is_open(doubt: Doubt) -> bool:

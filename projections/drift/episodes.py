@@ -116,7 +116,7 @@ def _past_lag(fits: list[Fit], change: Change, previous: Change | None) -> list[
     unsure = [one.at for one in (change, previous) if one and one.seen_until - one.at < APART]
     if change.harmless or change.frozen:
         return fits
-    if change.undone or any(one.cause in _LATE for one in fits):
+    if (change.undone and change.at in unsure) or any(one.cause in _LATE for one in fits):
         unsure.append(change.since.at)
     if change.near and not (previous and previous.fits):  # Then what it moved from is a guess.
         unsure.append(previous.at if previous else change.since.at)
