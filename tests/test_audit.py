@@ -6,6 +6,7 @@ import os
 import pty
 import subprocess
 import termios
+from contextlib import suppress
 
 import pytest
 
@@ -79,10 +80,15 @@ def test_a_long_replay_shows_progress_on_a_terminal_only(tmp_path):
     screen, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 80))
     command = [*RESLEDGER, "counts", "--from", source]
-    subprocess.run(command, stdout=subprocess.DEVNULL, stderr=terminal, check=True)
-    os.close(terminal)
-    with open(screen, "rb", buffering=0) as shown:  # noqa: PTH123
-        assert b"Replaying" in shown.read(4096)
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=terminal) as process:
+        os.close(terminal)
+        shown = b""
+        with suppress(OSError):  # Read to the end, or a full terminal would block the command.
+            while more := os.read(screen, 4096):
+                shown += more
+    os.close(screen)
+    assert process.returncode == 0
+    assert b"Replaying" in shown
     assert run("counts", "--from", INCIDENT).stderr == ""
 
 

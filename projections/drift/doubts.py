@@ -26,6 +26,7 @@ from resledger.schemas.times import END_OF_TIME, HOUR
 
 _LONGEST_OVERTAKING: Final = 6 * MAX_SKEW
 _LONGEST_BETWEEN_TICKS: Final = 12 * MAX_SKEW
+_MOST_OVERTAKING: Final = 64  # So that a late tick costs the same however long the journal is.
 _MOST_JOBS: Final = 4096
 _MOST_PER_JOB: Final = 32
 
@@ -217,7 +218,7 @@ def forget(journal: Journal, before: int) -> None:
 
 def _doubt_hidden_samples(journal: Journal, tick: Rusage) -> None:
     """A resize overtook the tick. Samples that lie within the new reservation left no trace."""
-    for entry in journal.entries:
+    for entry in journal.entries[-_MOST_OVERTAKING:]:
         for change in entry.changes if entry.at > tick.at and entry.type == "job_resized" else ():
             was, now = change.before or NO_SIZE, change.after or NO_SIZE
             for resource, by in minus(now.reserved, was.reserved).items():
