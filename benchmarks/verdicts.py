@@ -10,7 +10,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
 from scoring import SCHEDULERS, trial
 
-HEALTHY_RUNS = {"simulator": 1000, "threaded": 1000, "queue": 300, "agent": 300}
+HEALTHY_RUNS = {"simulator": 1000, "threaded": 1000, "queue": 300, "agent": 300, "lease": 300}
 FAULTY_RUNS = 120
 
 

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from functools import partial
 from random import Random
 
+import lease_scheduler
 from msgspec.structs import replace
 
 from resledger.projections import audit_events
@@ -143,6 +144,7 @@ SCHEDULERS = {
     "threaded": run_threaded,
     "queue": partial(run_other, queue_scheduler),
     "agent": partial(run_other, agent_scheduler),
+    "lease": partial(run_other, lease_scheduler),
 }
 
 

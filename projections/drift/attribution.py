@@ -90,7 +90,7 @@ def _ways(mistake: Mistake, scene: Scene, variant: list[Effect]) -> Iterator[_Wa
         ]
         whole, blamed = len(certain) == len(effects), certain or possible
         tries = 1 if whole else len(effects) ** min(len(counts), 3)
-        exact = not mistake.any_amount and _is_exact(scene, blamed, tries)
+        exact = not mistake.any_amount and _is_exact(scene, possible, tries)
         stands_out = _stands_out(mistake, scene, blamed, whole)
         if (whole or mistake.guard) and len({one.job for one in blamed}) > mistake.most_jobs:
             certain = possible = [Effect(blamed[0].event, None, {})]

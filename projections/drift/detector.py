@@ -241,8 +241,10 @@ class Drift:
                 state.differed_at = at
             if lag <= timing.MAX_DISORDER or watch.blurs_reports(at, lag):
                 watch.show_flaw(lag, lag, worker.latest_at, self)
+        if agrees and watch.journal.doubts and doubts.any_open(watch.journal):
+            agrees = False  # Whether it settles them depends on the events near it.
         if agrees:
-            comparing.take_agreeing(watch, offset, at, basis, frozen, named)
+            comparing.take_agreeing(watch, offset, at, basis, named)
         else:
             reading = Reading(
                 offset,

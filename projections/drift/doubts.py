@@ -6,7 +6,7 @@ tick arrives before its job's start. The ledger ignores the sample, and the sche
 until the next tick. Until then the job's charge is in doubt by that much.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Final
 
 from resledger.projections.drift.journal import NO_SIZE, Doubt, Entry, Journal, Sample
@@ -117,19 +117,25 @@ def at_change(journal: Journal, entry: Entry, worker: Worker) -> None:
 
 
 def at_resize(journal: Journal, entry: Entry) -> None:
-    """How much a doubtful sample matters depends on the reservation."""
+    """A smaller reservation may bring out a doubtful sample that the larger one hid."""
     for change in entry.changes if entry.at - journal.doubted_at <= _LONGEST_BETWEEN_TICKS else ():
         if change.before and change.after:
             for resource, by in minus(change.after.reserved, change.before.reserved).items():
-                for amount in (by, -by) if resource in journal.sampled else ():
+                for amount in (by, -by) if by < 0 and resource in journal.sampled else ():
                     _add(journal.doubts, change.job, Doubt(resource, amount, True, False, entry.at))
 
 
-def refute(journal: Journal, before: int, at: int, resources: list[str]) -> None:
-    """A report has agreed exactly, so the ledger was right about the jobs in doubt until then."""
+def any_open(journal: Journal) -> bool:
+    return any(_is_open(one) for some in journal.doubts.values() for one in some)
+
+
+def refute(journal: Journal, before: int, at: int, rules_out: Callable[[str, int], bool]) -> None:
+    """A report has agreed exactly. That settles each doubt which no nearby event could hide."""
     for some in journal.doubts.values():
-        for doubt in some:
-            if _is_open(doubt) and doubt.since < before and doubt.resource in resources:
+        opened = [one for one in some if _is_open(one) and one.since < before]
+        settled = {one.since for one in opened if rules_out(one.resource, one.amount)}
+        for doubt in opened:
+            if doubt.since in settled:
                 doubt.until = at
 
 

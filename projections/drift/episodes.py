@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import islice
 from typing import Final, NamedTuple
 
 from msgspec.structs import replace
@@ -49,12 +50,13 @@ def episode_row(
     ]
     shown = [_shown(one) for one in mine]
     causes = {fit.cause for some in shown for fit in some[:1]}
-    doubtful = state.timing.lag or not all(shown) or len(causes) > 1 or any(c.undone for c in mine)
+    late = bool(causes & _LATE) or any(one.undone for one in mine)
+    doubtful = state.timing.lag or late or not all(shown) or len(causes) > 1
     for number, change in enumerate(mine):
         # Where all the steps fit one cause, each is borne out by the next.
         if doubtful or (change is mine[-1] and change.seen_until == NEVER):
             shown[number] = _past_lag(shown[number], change, mine[number - 1] if number else None)
-    fits = _by_rule(shown)
+    fits = _by_rule(shown, orderly=not any(one.near for one in mine))
     steps = tuple(_step(one, some, series.resource, partition) for one, some in zip(mine, fits))
     listed = (
         Explanation(fit.cause, effect.job, _ref(effect.event, partition))
@@ -62,10 +64,6 @@ def episode_row(
         for fit in some
         for effect in fit.possible
     )
-    shared = share(steps)
-    harmful = run.is_drift
-    if (shared.cause == HARMLESS) == harmful:
-        shared = Shared(UNEXPLAINED if harmful else HARMLESS, None, None)
     return Episode(
         worker,
         series.resource,
@@ -75,14 +73,22 @@ def episode_row(
         None if resolved_at is None else as_datetime(resolved_at),
         run.peak,
         run.reports,
-        *shared,
+        *share(steps, run.is_drift),
         sum(fit.count for some in fits for fit in some),
-        tuple(one for one, _ in zip(listed, range(_LISTED_EXPLANATIONS))),
+        tuple(islice(listed, _LISTED_EXPLANATIONS)),
         steps,
     )
 
 
-def share(steps: Sequence[Step]) -> Shared:
+def share(steps: Sequence[Step], harmful: bool) -> Shared:
+    """Whether it is `harmful` is the run's verdict, which its steps cannot overrule."""
+    shared = _share(steps)
+    if (shared.cause == HARMLESS) == harmful:
+        return Shared(UNEXPLAINED if harmful else HARMLESS, None, None)
+    return shared
+
+
+def _share(steps: Sequence[Step]) -> Shared:
     """A cause stands for the episode if it is the only one found, and explains most steps."""
     steps = [one for one in steps if one.cause != HARMLESS] or steps
     causes = Counter(one.cause for one in steps if one.cause != UNEXPLAINED)
@@ -113,19 +119,22 @@ def _shown(change: Change) -> list[Fit]:
 
 def _past_lag(fits: list[Fit], change: Change, previous: Change | None) -> list[Fit]:
     """An event that is close to a report may be only late. It is blamed if the residual stood."""
-    unsure = [one.at for one in (change, previous) if one and one.seen_until - one.at < APART]
     if change.harmless or change.frozen:
         return fits
+    # The reports whose residuals may have been blurred.
+    unsure = [one.at for one in (change, previous) if one and one.seen_until - one.at < APART]
     if (change.undone and change.at in unsure) or any(one.cause in _LATE for one in fits):
         unsure.append(change.since.at)
     if change.near and not (previous and previous.fits):  # Then what it moved from is a guess.
         unsure.append(previous.at if previous else change.since.at)
 
     def is_close(effect: Effect) -> bool:
-        if effect.event is None or effect.job in change.overtaken:
-            return change.at in unsure
-        at_edge = any(abs(effect.event.at - at) <= max(NEAR, change.near) for at in unsure)
-        return at_edge or (change.near > 0 and effect.event.at > change.at)
+        if change.at in unsure and (effect.event is None or effect.job in change.overtaken):
+            return True
+        return effect.event is not None and (
+            any(abs(effect.event.at - at) <= max(NEAR, change.near) for at in unsure)
+            or (change.near > 0 and effect.event.at > change.at)
+        )
 
     def may_be_lag(fit: Fit) -> bool:
         mistake = MISTAKES[fit.cause]
@@ -134,7 +143,7 @@ def _past_lag(fits: list[Fit], change: Change, previous: Change | None) -> list[
     return [replace(one, convincing=False, exact=False) if may_be_lag(one) else one for one in fits]
 
 
-def _by_rule(fits: list[list[Fit]]) -> list[list[Fit]]:
+def _by_rule(fits: list[list[Fit]], orderly: bool) -> list[list[Fit]]:
     """One cause that accounts for many steps is far stronger evidence than any one fit.
 
     Conversely, where most steps fit nothing, those that do are likely to be chance.
@@ -148,7 +157,8 @@ def _by_rule(fits: list[list[Fit]]) -> list[list[Fit]]:
     if len(common) != 1 or len(explained) < 2:
         return fits
     narrowed = [[one for one in some if one.cause in common] or some for some in fits]
-    always = len(explained) >= _STEPS_FOR_A_RULE and all(some[0].whole for some in narrowed if some)
+    always = orderly and len(explained) >= _STEPS_FOR_A_RULE
+    always = always and all(some[0].whole for some in narrowed if some)
     return [
         [replace(one, convincing=always or (one.convincing and len(some) == 1)) for one in rule]
         for some, rule in zip(fits, narrowed)

@@ -83,10 +83,8 @@ def _links(episode: Episode) -> Iterator[object]:
 
 def _fault(episodes: list[Episode]) -> Fault:
     steps = sorted(_whole_steps(episodes).values(), key=lambda one: (one.step.at, one.worker))
-    shared = share([one.step for one in steps])
-    if (shared.cause == HARMLESS) != (episodes[0].cause == HARMLESS):
-        shared = Shared(HARMLESS if episodes[0].cause == HARMLESS else UNEXPLAINED, None, None)
-    return Fault(episodes, steps, shared)
+    harmful = episodes[0].cause != HARMLESS
+    return Fault(episodes, steps, share([one.step for one in steps], harmful))
 
 
 def _whole_steps(episodes: Sequence[Episode]) -> dict[Place, FaultStep]:
@@ -174,5 +172,5 @@ def _reblamed(episode: Episode, blamed: dict[Place, Step]) -> Episode:
     listed = tuple(
         Explanation(step.cause, job, step.event) for step in steps for job in step.jobs[:1]
     )
-    shared = share(steps)._asdict()
+    shared = share(steps, harmful=True)._asdict()
     return replace(episode, steps=steps, explanations=listed, candidates=len(listed), **shared)

@@ -124,6 +124,13 @@ class Case:
         rest = self.reading.differences[resource] - residual
         return self.window(resource).allows(rest - high, rest - low)
 
+    def rules_out(self, resource: str, residual: int) -> bool:
+        """Whether no timing leaves that residual, even with nothing in doubt."""
+        if resource not in self.reading.differences:
+            return False
+        rest = self.reading.differences[resource] - residual
+        return not self.window(resource).allows(rest, rest)
+
     def allows_all(self, residual: Amounts) -> bool:
         return all(self.allows(one, residual.get(one, 0)) for one in self.reading.differences)
 
@@ -290,10 +297,14 @@ def _despite_timing(
         if by_log
         else [left for _, left in trial.right + trial.steady or trial.nearly or trial.tried]
     )
-    stands = any(case.equals(one, previous) and not case.equals(one, none) for one in usual)
+    by_date = case.under(0, 0)
+    stands = any(
+        case.equals(one, previous) and not case.equals(one, none)
+        for one in ([*usual, by_date] if by_log else usual)
+    )
     agrees = any(case.equals(one, none) for one in usual) and not (stands and trusted)
     stands = stands and not agrees
-    others = [one for one in (in_log, case.under(0, 0)) if case.equals(one, none)]
+    others = [one for one in (in_log, by_date) if case.equals(one, none)]
     residual = previous if stands else case.beyond_doubt(usual[0], previous)
     # A leak stands or grows. What does neither, or vanishes in another order, is the timing's.
     grows = (

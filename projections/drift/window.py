@@ -6,6 +6,7 @@ it ends. A scheduler that is anywhere along that shows 0, 4, 6 or 0 for it, and 
 figure is the sum over the jobs, so a few nearby events leave only a few possible figures.
 """
 
+from bisect import bisect_left, bisect_right
 from typing import Final, final
 
 from resledger.projections.drift.journal import Entry
@@ -93,15 +94,16 @@ class Window:
     def allows(self, low: int, high: int) -> bool:
         """Whether any choice of the entries gives a figure in that range."""
         choices = sorted(self._choices(), key=lambda some: min(some) - max(some))
-        least, most = _bounds(choices)  # Of the choices that are left.
-        sums = {0}
-        for some in choices:
-            least, most = least - min(some), most - max(some)
-            first, last = low - most, high - least
-            sums = {one + more for one in sums for more in some if first <= one + more <= last}
-            if len(sums) > _MOST_SUMS:
-                return True
-        return any(low <= one <= high for one in sums)
+        # Each half has about the square root of the number of sums.
+        halves = choices[::2], choices[1::2]
+        (least, most), (other_least, other_most) = map(_bounds, halves)
+        firsts = _sums(halves[0], low - other_most, high - other_least)
+        seconds = _sums(halves[1], low - most, high - least)
+        if firsts is None or seconds is None:
+            return True
+        return any(
+            bisect_left(seconds, low - one) < bisect_right(seconds, high - one) for one in firsts
+        )
 
     def _choices(self) -> list[set[int]]:
         """A tick is seen whole, so the jobs that only ticks changed move together."""
@@ -116,6 +118,19 @@ class Window:
             else:
                 choices.append(track.choices())
         return choices + [{0, -by if self._in_log[tick] else by} for tick, by in by_tick.items()]
+
+
+def _sums(choices: list[set[int]], low: int, high: int) -> list[int] | None:
+    """In order, those that lie in the range. None if they are too many."""
+    least, most = _bounds(choices)  # Of the choices that are left.
+    sums = {0}
+    for some in choices:
+        least, most = least - min(some), most - max(some)
+        first, last = low - most, high - least
+        sums = {one + more for one in sums for more in some if first <= one + more <= last}
+        if len(sums) > _MOST_SUMS:
+            return None
+    return sorted(sums)
 
 
 def _bounds(choices: list[set[int]]) -> tuple[int, int]:
