@@ -12,8 +12,8 @@ from setuptools.errors import CCompilerError, ExecError, PlatformError
 COMPILED = {
     "schemas": "avro bulk_decode",
     "projections/fold": "arithmetic facts pool rebuild rules serialize tracker",
-    "projections/drift": "attribution changes chart_points comparing detector doubts judge "
-    "recorder retention runs timing watch window",
+    "projections/drift": "attribution changes chart_points comparing detector doubts effects "
+    "judge recorder retention runs timing watch window",
     "projections/shard": "outbox shard",
     "projections/tables": "finding_checks",
     "streams/log": "decode routing",

@@ -133,6 +133,24 @@ def test_a_leak_shows_in_rare_reports_despite_a_flaw():
     assert [one.cause for one in audit.episodes] == ["missed-release"]
 
 
+@pytest.mark.parametrize(
+    ("scheduler", "mode", "seed"),
+    [
+        ("lease", "healthy", 30125),  # A task of the same size hides one that is in doubt.
+        ("lease", "orderly", 30130),  # Two leaks are taken for lag, and then for one step.
+        ("lease", "orderly", 30069),  # The difference keeps changing after a thaw.
+        ("lease", "flawed", 30120),  # The same difference stands before a freeze and after it.
+        ("queue", "flawed", 20024),  # Stale reports look like late releases.
+        ("queue", "flawed", 20098),  # Tasks of stock sizes add up to two leaks by chance.
+        ("threaded", "flawed", 20066),  # Hundreds of tasks, and a leak that never stands still.
+    ],
+)
+def test_hard_logs_are_judged_rightly(scheduler, mode, seed):
+    result = trial(scheduler, mode, seed)
+    assert (result["alarms"], result["innocent"]) == (0, 0)
+    assert result["found"] == result["drifting"]
+
+
 def test_a_whole_job_may_come_after_the_reports_that_show_it():
     reports = [says(half / 2, cpu=int(3 <= half <= 11)) for half in range(40)]
     events = [

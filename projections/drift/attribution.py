@@ -13,7 +13,7 @@ from math import gcd, log2
 from operator import add, sub
 from typing import Final, NamedTuple
 
-from resledger.projections.drift.journal import significant_bits
+from resledger.projections.drift.journal import Amounts, significant_bits
 from resledger.projections.drift.mistakes import MISTAKES, RESET, Mistake
 from resledger.projections.drift.scene import Scene
 from resledger.projections.drift.state import Effect, Fit
@@ -59,6 +59,7 @@ def _fit(mistake: Mistake, scenes: list[Scene], orderly: bool) -> Fit | None:
         way
         for scene in scenes
         for variant in mistake.predict(scene)
+        if _may_reach(variant, scene.target)
         for way in _ways(mistake, scene, variant)
     ]
     if not ways:
@@ -76,6 +77,17 @@ def _fit(mistake: Mistake, scenes: list[Scene], orderly: bool) -> Fit | None:
         convincing=all(way.exact or (orderly and way.stands_out) for way in ways),
         whole=any(way.whole for way in ways),
     )
+
+
+def _may_reach(variant: list[Effect], target: Amounts) -> bool:
+    """Most mistakes end here: all their effects are too small, or have no sum that divides so."""
+    for name, wanted in target.items():
+        if wanted:
+            amounts: list[int] = [one.amounts.get(name, 0) for one in variant]
+            reach = sum([abs(n) for n in amounts if (n > 0) == (wanted > 0)])
+            if abs(wanted) > reach or wanted % gcd(*amounts):
+                return False
+    return True
 
 
 def _ways(mistake: Mistake, scene: Scene, variant: list[Effect]) -> Iterator[_Way]:
@@ -104,10 +116,6 @@ def _subsets(
 
     It tries them all, those of one event, a stretch of them, and any few sizes.
     """
-    for amounts, wanted in zip(zip(*vectors), target):  # Most mistakes end here.
-        reach = sum([abs(n) for n in amounts if n * wanted > 0])
-        if wanted and (abs(wanted) > reach or wanted % gcd(*amounts)):
-            return
     if _sum(vectors) == target:
         yield Counter(vectors)
         if guard or len(vectors) == 1:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from resledger.projections.drift import timing
 from resledger.projections.drift.attribution import explain
-from resledger.projections.drift.journal import Amounts, Entry
+from resledger.projections.drift.journal import Amounts, Entry, Thaw
 from resledger.projections.drift.judge import Case, is_deep_in_freeze
 from resledger.projections.drift.mistakes import MISTAKES
 from resledger.projections.drift.scene import Scene, point
@@ -120,7 +120,7 @@ class Inquiry:
             fits = self._explain(since, amounts, residual)
         else:
             fits = []
-        edge = [EventPoint("worker_status", thaw.point.offset, thaw.point.at)] if thaw else []
+        edge = [thaw_point(thaw)] if thaw else []
         basis, at = case.reading.basis, case.reading.at
         self._add(Change(basis, since, at, amounts, fits, edge, not case.near, False, True))
 
@@ -235,6 +235,10 @@ class Inquiry:
             and effect.event.offset not in change.undone
             and effect.job not in touched
         ][-_MOST_UNDONE:]
+
+
+def thaw_point(thaw: Thaw) -> EventPoint:
+    return EventPoint("worker_status", thaw.point.offset, thaw.point.at)
 
 
 def _first_or_any(missed: list[tuple[Change, Effect]]) -> list[list[tuple[Change, Effect]]]:

@@ -7,17 +7,18 @@ from struct import Struct
 from typing import Final
 
 from resledger.projections.drift.state import Series
-from resledger.schemas.events import saturate
+from resledger.schemas.events import MAX_LONG
 
 Point = tuple[int, int, int | None, bool]  # The time, both figures, and whether it was frozen.
 
 _POINT: Final = Struct("<qqq??x")  # Padded to a multiple of 3, so its base64 compresses well.
+_pack: Final = _POINT.pack
 _RECENT_BYTES: Final = 24 * _POINT.size
 _INCIDENT_BYTES: Final = 96 * _POINT.size
 
 
 def plot(series: Series, at: int, ledger: int, reported: int | None, frozen: bool) -> None:
-    point = _POINT.pack(at, saturate(ledger), reported or 0, reported is not None, frozen)
+    point = _pack(at, min(ledger, MAX_LONG), reported or 0, reported is not None, frozen)
     recent, run = series.recent + point, series.run
     if run and run.is_episode:
         incident = series.incident

@@ -3,12 +3,10 @@
 from typing import Final
 
 from resledger.projections.drift import doubts, runs, timing
-from resledger.projections.drift.changes import Inquiry, note_later_event
-from resledger.projections.drift.journal import Amounts, Entry, Thaw
+from resledger.projections.drift.changes import Inquiry, note_later_event, thaw_point
+from resledger.projections.drift.journal import Amounts, Entry
 from resledger.projections.drift.judge import Case, Judgement, is_deep_in_freeze, judge
 from resledger.projections.drift.state import (
-    Comparison,
-    EventPoint,
     Observation,
     Reading,
     Run,
@@ -111,13 +109,15 @@ def _follow(
 ) -> None:
     state, reading, residual = watch.state, case.reading, judgement.residual
     agrees, here = not any(residual.values()), LogPoint(reading.offset, reading.at)
-    if not agrees and (thaw := case.open_thaw()) and _has_moved(case, series, thaw, state):
+    if not agrees and (thaw := case.open_thaw()) and case.has_moved_since(thaw, series):
         thaw.ended, thaw.agreed = here, True
     harmless = not agrees and case.awaits_rebuild() and not _predates_freeze(case, series, residual)
     if agrees and judgement.exact and (thaw := case.open_thaw()):
         watch.note_agreement(thaw, reading.offset, reading.at)
     if agrees and judgement.exact and not reading.frozen_since:
-        doubts.refute(watch.journal, reading.at - watch.reach(), reading.at, case.rules_out)
+        doubts.refute(
+            watch.journal, reading.at - timing.reach(state.timing), reading.at, case.rules_out
+        )
     for one in series:  # A figure that has saturated no longer follows the ledger's.
         if one.residual and reading.reported[one.resource] == MAX_LONG == one.judged_figure:
             one.residual = residual[one.resource]
@@ -155,25 +155,6 @@ def _follow(
         watch.show_lag(lag, reading.at, outlet)
     began = min([run.first_seen for _, run in watch.open_runs()], default=END_OF_TIME)
     state.changes = [one for one in state.changes if one.at >= began]
-
-
-def _has_moved(case: Case, series: list[Series], thaw: Thaw, state: Comparison) -> bool:
-    """Poor timing blurs how far off a waiting scheduler is, but that amount does not change."""
-    reading, previous = case.reading, {one.resource: one.residual for one in series}
-    stood = any(
-        one.basis == reading.basis and one.seen_until == series[0].judged.at
-        for one in state.changes[-1:]
-    )
-    return (
-        case.near > 0
-        and stood
-        and series[0].judged.at > thaw.point.at + case.near
-        and reading.frozen_since is None
-        and not case.is_at_edge
-        and any(reading.reported[one.resource] != one.judged_figure for one in series)
-        and not case.allows_all(previous)
-        and not case.allows_all({})
-    )
 
 
 def _predates_freeze(case: Case, series: list[Series], residual: Amounts) -> bool:
@@ -294,7 +275,7 @@ def _excuse_late_rebuild(watch: Watch, series: Series, run: Run) -> None:
             for change in watch.state.changes:
                 if change.basis == series.basis and change.at >= run.first_seen:
                     change.harmless = True
-                    change.window = [EventPoint("worker_status", thaw.point.offset, thaw.point.at)]
+                    change.window = [thaw_point(thaw)]
 
 
 def _share_evidence(open_runs: list[Run]) -> None:

@@ -159,10 +159,17 @@ class Drift:
         if watch.state.changes:
             comparing.take_event(watch, entry, self)
         watch.size += size_of(entry)
-        if watch.size > self.journal_size_until_reported and not worker.reported_at:
+        if not worker.reported_at and not self._may_yet_report(watch, event):
             watch.stop_recording(offset, event.at)
         elif watch.size > self.journal_size:
             retention.make_room(watch, self.journal_size)
+
+    def _may_yet_report(self, watch: Watch, event: WorkerEvent) -> bool:
+        """Many jobs may start before a first report, but not many ticks go by."""
+        most = self.journal_size_until_reported
+        return watch.size <= most and (
+            type(event) is not Rusage or len(watch.journal.entries) <= most // 4
+        )
 
     def _note_doubts(
         self,
@@ -175,7 +182,7 @@ class Drift:
         """Why the ledger dropped the event, if the scheduler may rightly have applied it."""
         journal = watch.journal
         if type(event) is Rusage:
-            if doubts.at_tick(journal, event, entry, worker, watch.reach()):
+            if doubts.at_tick(journal, event, entry, worker, watch.state.timing):
                 return "ignored-sample-before-start"
             return None
         if entry is None:
@@ -195,7 +202,7 @@ class Drift:
         elif type(event) is Resync and not refusal:
             doubts.at_resync(journal, event, entry, worker)
         elif type(event) is WorkerStatus:
-            doubts.at_status(journal, entry, watch.reach())
+            doubts.at_status(journal, entry, timing.reach(watch.state.timing))
         return refusal if news else None
 
     def _note_disorder(self, watch: Watch, at: int, entry: Entry | None, worker: Worker) -> None:

@@ -10,6 +10,8 @@ from collections.abc import Callable, Mapping
 from typing import Final
 
 from resledger.projections.drift.journal import NO_SIZE, Doubt, Entry, Journal, Sample
+from resledger.projections.drift.state import Timing
+from resledger.projections.drift.timing import reach
 from resledger.projections.fold.arithmetic import minus
 from resledger.projections.fold.facts import NEVER, Worker
 from resledger.projections.fold.rules import MAX_SKEW, Refusal
@@ -53,18 +55,17 @@ def slack(
     return sum([one for one in amounts if one < 0]), sum([one for one in amounts if one > 0])
 
 
-def at_tick(journal: Journal, event: Rusage, entry: Entry | None, worker: Worker, near: int) -> int:
+def at_tick(
+    journal: Journal, event: Rusage, entry: Entry | None, worker: Worker, known: Timing
+) -> int:
     """Returns how many samples were dropped for their dates."""
     at, frozen, dropped = event.at, worker.frozen_since, 0
     overtaken, thaws = at < journal.tick_at, journal.thaws
-    contested = (
-        at - frozen.at <= near if frozen else bool(thaws) and at - thaws[-1].point.at <= near
-    )
-    if (
-        contested
-        or overtaken
-        or (entry is not None and not frozen and not all(one.taken for one in entry.samples))
-    ):
+    edge = frozen or (thaws[-1].point if thaws else None)
+    contested = edge is not None and at - edge.at <= reach(known)
+    samples = () if entry is None else entry.samples
+    ignored = [one for one in samples if not one.taken]
+    if contested or overtaken or (ignored and not frozen):
         journal.doubted_at, journal.sampled = at, list(event.usage)
     if not overtaken:
         journal.tick_at = at
@@ -76,10 +77,9 @@ def at_tick(journal: Journal, event: Rusage, entry: Entry | None, worker: Worker
                 fresh = event.usage.get(doubt.resource, {}).get(name, -1)
                 if doubt.of_sample and doubt.until is None and 0 <= fresh <= MAX_AMOUNT:
                     doubt.until = worker.latest_at
-    for sample in entry.samples if entry is not None else ():
+    for sample in samples if contested or overtaken else ignored:
         if sample.taken:
-            if contested or overtaken:
-                _doubt_sample(journal, sample, at, if_mistimed=not overtaken)
+            _doubt_sample(journal, sample, at, if_mistimed=not overtaken)
         elif sample.reserved is None:
             if 0 <= sample.after <= MAX_AMOUNT:
                 # The job may be one that the ledger refused to start, or has yet to hear of.

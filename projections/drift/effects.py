@@ -27,14 +27,16 @@ _RATIOS: Final = [
 
 
 def negated(amounts: Amounts) -> Amounts:
-    return minus({}, amounts)
+    return {name: -n for name, n in amounts.items() if n}
 
 
 def each(kinds: str, *formulas: Callable[[Move], Amounts]) -> Predictor:
     """A variant for each formula, with an effect for each move of these kinds."""
 
+    wanted = kinds.split(", ")
+
     def predict(scene: Scene) -> Variants:
-        moves = [move for move in scene.moves if move.kind in kinds.split(", ")]
+        moves = [move for move in scene.moves if move.kind in wanted]
         return [[Effect(one.event, one.job, formula(one)) for one in moves] for formula in formulas]
 
     return predict
@@ -66,7 +68,7 @@ def some_resources(kind: str) -> Predictor:
             part = {name: -n for name, n in whole.items() if scene.target[name]}
             return part if len(part) < len(whole) else {}
 
-        return each(kind, left_out)(scene)
+        return () if all(scene.target.values()) else each(kind, left_out)(scene)
 
     return predict
 

@@ -215,14 +215,35 @@ class Case:
             held &= abs(reading.reported[resource] - thaw.held.get(resource, 0)) <= margin
         return moved_on or held
 
+    def has_moved_since(self, thaw: Thaw, series: list[Series]) -> bool:
+        """Poor timing blurs how far off a waiting scheduler is, but that amount does not change."""
+        reading = self.reading
+        if not self.near or reading.frozen_since or self.is_at_edge or self.allows_all({}):
+            return False
+        return any(
+            one.judged.at > thaw.point.at + self.near
+            and reading.reported[one.resource] != one.judged_figure
+            and abs(reading.differences[one.resource] - one.difference)
+            > self._blur(one.judged, one.resource) + self._blur(self._anchor, one.resource)
+            for one in series
+        )
+
     def _margin(self, thaw: Thaw, resource: str) -> int:
         """Mistiming at the freeze or the thaw stays in the figure until the rebuild."""
-        journal, spans = self.journal, [self.slack(resource), self.window(resource).bounds()]
-        for edge in journal.entries if self.near else []:
-            if _is_edge(edge) and thaw.froze.offset <= edge.offset <= thaw.point.offset:
-                entries = entries_near(journal, LogPoint(edge.offset, edge.at), self.near)
-                spans.append(Window(entries, edge.offset, "charged", resource).bounds())
-                spans.append(doubts.slack(journal, "charged", resource, edge.at, self.near))
+        edges = [
+            LogPoint(one.offset, one.at)
+            for one in (self.journal.entries if self.near else [])
+            if _is_edge(one) and thaw.froze.offset <= one.offset <= thaw.point.offset
+        ]
+        return sum([self._blur(point, resource) for point in (self._anchor, *edges)])
+
+    def _blur(self, point: LogPoint, resource: str) -> int:
+        """The most that timing and doubt can add to the charged figure there, or take from it."""
+        entries = entries_near(self.journal, point, self.near) if self.near else []
+        spans = (
+            Window(entries, point.offset, "charged", resource).bounds(),
+            doubts.slack(self.journal, "charged", resource, point.at, self.near),
+        )
         return sum([max(-low, high) for low, high in spans])
 
 

@@ -46,10 +46,10 @@ def trim(watch: Watch, offset: int, at: int, worker: Worker, settled: bool) -> N
         journal.kept_after = max(journal.kept_after, entries[count - 1].offset)
         del entries[:count]
     if since < recent and not drifting:  # It agrees, so it took none of the skipped ticks.
-        entries[:] = [
-            one for one in entries if not (one.frozen and one.samples and one.at < recent)
-        ]
-        watch.size = sum([size_of(entry) for entry in entries])
+        for number in reversed(range(len(entries))):
+            entry = entries[number]
+            if entry.samples and entry.frozen and entry.at < recent:
+                watch.size -= size_of(entries.pop(number))
     if journal.doubts or journal.early:
         doubts.forget(journal, since)
 

@@ -59,7 +59,9 @@ def excuse_if_ahead(run: Run, journal: Journal, now: int) -> bool:
 def grade(run: Run, resource: str, seen: Observation, case: Case, usual: bool) -> None:
     """`usual`: the residual is under the worker's usual timing, and not just in log order."""
     at, frozen_since = seen.reading.at, seen.reading.frozen_since
-    if case.awaits_rebuild() or (case.is_at_edge and not (seen.stands and usual)):
+    # A residual that no timing excused before the freeze is no sign of waiting after it.
+    waits = case.awaits_rebuild() and not (usual and seen.stands and not run.excusable)
+    if waits or (case.is_at_edge and not (seen.stands and usual)):
         return
     moved = frozen_since is not None and frozen_since.offset == run.moved_in_freeze
     possible = case.is_at_edge or (not moved and case.allows(resource))

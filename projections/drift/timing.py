@@ -15,6 +15,7 @@ from typing import Final
 from resledger.projections.drift.journal import Amounts, Entry
 from resledger.projections.drift.state import Comparison, Reading, Record, Shift, Timing
 from resledger.projections.fold.arithmetic import by_name
+from resledger.projections.fold.rules import MAX_SKEW
 from resledger.schemas.events import Basis
 from resledger.schemas.rows import TimingRow
 from resledger.schemas.times import HOUR, SECOND
@@ -47,6 +48,11 @@ def allowance(timing: Timing, basis: Basis) -> int:
     """Only the order of reports matters on a basis that has no freeze and no samples."""
     disorder: int = timing.disorder if timing.lag or basis == "charged" else 0
     return NEAR + min(disorder, MAX_DISORDER) if disorder else 0
+
+
+def reach(timing: Timing) -> int:
+    """How near a freeze or a thaw a tick may have been on its other side."""
+    return max(MAX_SKEW, allowance(timing, "charged"))
 
 
 def overtaken_by(at: int, later: int) -> int:

@@ -14,7 +14,6 @@ from resledger.projections.drift.state import (
     Series,
 )
 from resledger.projections.fold.log_point import LogPoint
-from resledger.projections.fold.rules import MAX_SKEW
 from resledger.schemas.events import Basis
 
 
@@ -62,10 +61,6 @@ class Watch:
             return None
         known.append(Series(resource, basis))
         return known[-1]
-
-    def reach(self) -> int:
-        """How near a freeze or a thaw a tick may have been on its other side."""
-        return max(MAX_SKEW, timing.allowance(self.state.timing, "charged"))
 
     def blurs_reports(self, at: int, lag: int) -> bool:
         """Whether a great lag matters. A clock can be far off while the log's order is right."""

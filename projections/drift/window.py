@@ -48,11 +48,11 @@ class _Track:
                     sample = 0 if reserved == _ENDED else sample
         return 0 if reserved == _ENDED else max(reserved, sample)
 
-    def choices(self) -> set[int]:
+    def choices(self) -> list[int]:
         sizes = [self.reserved, *[one.amount for one in self.levels if not one.is_sample]]
         samples = [self.sample, *[one.amount for one in self.levels if one.is_sample]]
         charges = {0 if size == _ENDED else max(size, used) for size in sizes for used in samples}
-        return {charge - self.ledger for charge in charges}
+        return sorted([charge - self.ledger for charge in charges])
 
 
 @final
@@ -93,21 +93,23 @@ class Window:
 
     def allows(self, low: int, high: int) -> bool:
         """Whether any choice of the entries gives a figure in that range."""
-        choices = sorted(self._choices(), key=lambda some: min(some) - max(some))
+        choices = sorted(self._choices(), key=lambda some: some[0] - some[-1])
+        least, most = _bounds(choices)
+        if high < least or most < low:
+            return False
         # Each half has about the square root of the number of sums.
-        halves = choices[::2], choices[1::2]
-        (least, most), (other_least, other_most) = map(_bounds, halves)
-        firsts = _sums(halves[0], low - other_most, high - other_least)
-        seconds = _sums(halves[1], low - most, high - least)
+        first_least, first_most = _bounds(choices[::2])
+        firsts = _sums(choices[::2], low - most + first_most, high - least + first_least)
+        seconds = _sums(choices[1::2], low - first_most, high - first_least)
         if firsts is None or seconds is None:
             return True
         return any(
             bisect_left(seconds, low - one) < bisect_right(seconds, high - one) for one in firsts
         )
 
-    def _choices(self) -> list[set[int]]:
-        """A tick is seen whole, so the jobs that only ticks changed move together."""
-        choices: list[set[int]] = []
+    def _choices(self) -> list[list[int]]:
+        """Each is in order. A tick is seen whole, so jobs that only ticks changed move together."""
+        choices: list[list[int]] = []
         by_tick: dict[int, int] = {}
         for track in self._tracks:
             if all(one.is_sample and one.taken for one in track.levels):
@@ -117,15 +119,17 @@ class Window:
                     previous = level.amount
             else:
                 choices.append(track.choices())
-        return choices + [{0, -by if self._in_log[tick] else by} for tick, by in by_tick.items()]
+        for tick, by in by_tick.items():
+            choices.append(sorted([0, -by if self._in_log[tick] else by]))
+        return [some for some in choices if some[0] or some[-1]]
 
 
-def _sums(choices: list[set[int]], low: int, high: int) -> list[int] | None:
+def _sums(choices: list[list[int]], low: int, high: int) -> list[int] | None:
     """In order, those that lie in the range. None if they are too many."""
     least, most = _bounds(choices)  # Of the choices that are left.
     sums = {0}
     for some in choices:
-        least, most = least - min(some), most - max(some)
+        least, most = least - some[0], most - some[-1]
         first, last = low - most, high - least
         sums = {one + more for one in sums for more in some if first <= one + more <= last}
         if len(sums) > _MOST_SUMS:
@@ -133,8 +137,8 @@ def _sums(choices: list[set[int]], low: int, high: int) -> list[int] | None:
     return sorted(sums)
 
 
-def _bounds(choices: list[set[int]]) -> tuple[int, int]:
-    return sum([min(some) for some in choices]), sum([max(some) for some in choices])
+def _bounds(choices: list[list[int]]) -> tuple[int, int]:
+    return sum([some[0] for some in choices]), sum([some[-1] for some in choices])
 
 
 def _add_changes(
