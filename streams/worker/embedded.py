@@ -8,7 +8,7 @@ from aiohttp import web
 from resledger.streams.checkpoints.store import OutputCheckpointStore
 from resledger.streams.log.address import Embedded
 from resledger.streams.log.protocol import Storage
-from resledger.streams.log.sqlite.database import worker_lock
+from resledger.streams.log.sqlite.files import worker_lock
 from resledger.streams.util.tasks import race
 from resledger.streams.worker.commit import Committer
 from resledger.streams.worker.owned_shards import OwnedShards

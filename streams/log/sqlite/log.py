@@ -8,6 +8,7 @@ from collections.abc import (
     Sequence,
 )
 from contextlib import closing
+from sqlite3 import Connection
 from typing import Final, NamedTuple
 
 from resledger.schemas.errors import LedgerError
@@ -36,11 +37,10 @@ class EmbeddedLog:
     def __init__(self, database: Database) -> None:
         self.address: LogAddress = Embedded(database.path)
         self._database = database
-        self._db = database.connection
 
     async def ends(self) -> Position:
-        return await self._database.call(
-            lambda: Position({part: self._end(part) for part in _TABLES})
+        return await self._database.read(
+            lambda db: Position({part: _end(db, part) for part in _TABLES})
         )
 
     async def read(
@@ -53,29 +53,24 @@ class EmbeddedLog:
                 yield batch
 
     async def append(self, messages: Sequence[Message]) -> Position:
-        return await self._database.call(lambda: self._append(messages))
-
-    def _end(self, partition: int) -> int:
-        self._database.check_still_there()
-        query = f"SELECT coalesce(max(offset) + 1, 0) FROM {_TABLES[partition]}"
-        return int(self._db.execute(query).fetchone()[0])
+        return await self._database.write(lambda db: _append(db, messages))
 
     async def _next_batches(
         self, start: Mapping[int, int], end: Mapping[int, int] | None
     ) -> list[RecordBatch]:
-        def fetch() -> list[RecordBatch]:
-            stops = end or {partition: self._end(partition) for partition in start}
-            return [self._fetch(p, start[p], stops[p]) for p in start if start[p] < stops[p]]
+        def fetch(db: Connection) -> list[RecordBatch]:
+            stops = end or {partition: _end(db, partition) for partition in start}
+            return [self._fetch(db, p, start[p], stops[p]) for p in start if start[p] < stops[p]]
 
-        while not (batches := await self._database.call(fetch)) and end is None:
+        while not (batches := await self._database.read(fetch)) and end is None:
             await asyncio.sleep(_POLL_SECONDS)
         return batches
 
-    def _fetch(self, partition: int, start: int, end: int) -> RecordBatch:
+    def _fetch(self, db: Connection, partition: int, start: int, end: int) -> RecordBatch:
         query = f"SELECT * FROM {_TABLES[partition]} WHERE offset >= ? AND offset < ? ORDER BY 1"
         records: list[_Record] = []
         size = 0
-        with closing(self._db.execute(query, [start, min(end, start + _BATCH_RECORDS)])) as rows:
+        with closing(db.execute(query, [start, min(end, start + _BATCH_RECORDS)])) as rows:
             for row in rows:
                 records.append(_Record._make(row))
                 size += len(row[3] or b"")
@@ -87,17 +82,18 @@ class EmbeddedLog:
             )
         return RecordBatch(partition, records, start + len(records))
 
-    def _append(self, messages: Sequence[Message]) -> Position:
-        position = Position()
-        with self._db:
-            self._db.execute("BEGIN IMMEDIATE")
-            now_ms = time.time_ns() // 1_000_000
-            for partition, table in _TABLES.items():
-                if mine := [message for message in messages if message[0] == partition]:
-                    first = self._end(partition)
-                    rows = (
-                        (n, now_ms, key, value) for n, (_, key, value) in enumerate(mine, first)
-                    )
-                    self._db.executemany(f"INSERT INTO {table} VALUES (?, ?, ?, ?)", rows)
-                    position[partition] = first + len(mine)
-        return position
+
+def _end(db: Connection, partition: int) -> int:
+    query = f"SELECT coalesce(max(offset) + 1, 0) FROM {_TABLES[partition]}"
+    return int(db.execute(query).fetchone()[0])
+
+
+def _append(db: Connection, messages: Sequence[Message]) -> Position:
+    position, now_ms = Position(), time.time_ns() // 1_000_000
+    for partition, table in _TABLES.items():
+        if mine := [message for message in messages if message[0] == partition]:
+            first = _end(db, partition)
+            rows = ((n, now_ms, key, value) for n, (_, key, value) in enumerate(mine, first))
+            db.executemany(f"INSERT INTO {table} VALUES (?, ?, ?, ?)", rows)
+            position[partition] = first + len(mine)
+    return position

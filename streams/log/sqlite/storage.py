@@ -14,6 +14,6 @@ from resledger.streams.log.sqlite.outputs import EmbeddedOutputs
 
 @asynccontextmanager
 async def open_embedded(address: Embedded, write: bool) -> AsyncIterator[Storage]:
-    with closing(Database(address.path)) as database:
-        await database.open(write)
+    with closing(Database(address.path, write)) as database:
+        await database.open()
         yield Storage(EmbeddedLog(database), EmbeddedOutputs(database))
