@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import Any, Final
 
 from msgspec import Struct
 
 from resledger.projections.fold.arithmetic import by_name, minus, sum_by_account, total
 from resledger.projections.fold.pool import Pool
-from resledger.projections.fold.topology import Topology, admits
+from resledger.projections.fold.topology import Topology
 from resledger.projections.shard.shard import Shard
 from resledger.projections.tables.query import Query, Table
 from resledger.schemas.rows import AccountRow, PartitionRow
@@ -65,11 +66,20 @@ def _free(groups: list[WorkerGroup]) -> dict[str, int]:
     return by_name(dict.fromkeys(capacity, 0) | minus(capacity, _sum(groups, "in_use")))
 
 
+def _by_partition(groups: Iterable[WorkerGroup]) -> dict[str, list[WorkerGroup]]:
+    index = defaultdict(list)
+    for group in groups:
+        for name in group.partitions:
+            index[name].append(group)
+    return index
+
+
 def _merge_partitions(
     groups: list[WorkerGroup], shards: int, topology: Topology
 ) -> Iterator[PartitionRow]:
+    groups_of = _by_partition(groups)
     for name, partition in topology.defined.partitions.items():
-        mine = [group for group in groups if name in group.partitions]
+        mine = groups_of[name]
         known = sum(group.workers for group in mine)
         yield PartitionRow(
             partition=name,
@@ -85,6 +95,11 @@ def _merge_partitions(
         )
 
 
+def _joined(groups: list[WorkerGroup]) -> WorkerGroup:
+    """With only the figures that an account's row needs."""
+    return WorkerGroup((), 0, 0, _sum(groups, "capacity"), _sum(groups, "in_use"), {}, {})
+
+
 def _accounts(
     shard: Shard, query: Query[AccountRow], topology: Topology
 ) -> Iterator[WorkerGroup | AccountPartial]:
@@ -98,17 +113,30 @@ def _accounts(
 def _merge_accounts(
     partials: list[WorkerGroup | AccountPartial], shards: int, topology: Topology
 ) -> Iterator[AccountRow]:
-    partitions = topology.defined.partitions
-    groups = [partial for partial in partials if isinstance(partial, WorkerGroup)]
-    held: dict[str | None, list[AccountPartial]] = {
-        account: [] for partition in partitions.values() for account in partition.accounts or ()
-    }
+    restricted = topology.defined.restricted
+    named_by: dict[str | None, list[str]] = defaultdict(list)
+    for name, partition in restricted.items():
+        for admitted in set(partition.accounts or ()):
+            named_by[admitted].append(name)
+    held: dict[str | None, list[AccountPartial]] = {account: [] for account in named_by}
+    open_to_all: list[WorkerGroup] = []
+    closed: list[WorkerGroup] = []
     for partial in partials:
         if isinstance(partial, AccountPartial):
             held.setdefault(partial.account, []).append(partial)
+        elif all(name in restricted for name in partial.partitions):
+            closed.append(partial)
+        else:
+            open_to_all.append(partial)
+    everyones, groups_of = _joined(open_to_all), _by_partition(closed)
+
+    @cache  # Many accounts are named by just the same partitions.
+    def open_through(*partitions: str) -> WorkerGroup:
+        distinct = {id(group): group for name in partitions for group in groups_of[name]}
+        return _joined([everyones, *distinct.values()])
+
     for account, parts in held.items():
-        open_ = {name for name, partition in partitions.items() if admits(partition, account or "")}
-        usable = [group for group in groups if open_.intersection(group.partitions)]
+        usable = [open_through(*named_by[account])]
         yield AccountRow(
             account=account,
             jobs=sum(part.jobs for part in parts),

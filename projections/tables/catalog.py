@@ -1,8 +1,8 @@
 """The tables."""
 
+import heapq
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import chain
 from typing import Any, Final
 
 from resledger.projections.drift.chart_points import points
@@ -66,10 +66,12 @@ def _jobs(shard: Shard, query: Query[JobRow], topology: Topology) -> Iterator[Jo
             )
 
 
-def _episodes(shard: Shard, query: Query[Episode], topology: Topology) -> list[Episode]:
-    drift = shard.drift
-    still_open = (one for name, _ in query.pools(shard) for one in drift.open_episodes(name))
-    return sorted(chain(drift.ended, still_open), key=query.table.key_of)
+def _episodes(shard: Shard, query: Query[Episode], topology: Topology) -> Iterable[Episode]:
+    drift, key = shard.drift, query.table.key_of
+    still_open = (
+        one for name, _ in query.pools(shard) for one in sorted(drift.open_episodes(name), key=key)
+    )
+    return heapq.merge(sorted(drift.ended, key=key), still_open, key=key)
 
 
 def _series(shard: Shard, query: Query[Any]) -> Iterator[tuple[str, Series]]:

@@ -6,11 +6,13 @@ from typing import Final, NamedTuple
 from resledger.projections.fold.facts import Worker
 from resledger.projections.fold.log_point import LogPoint
 from resledger.projections.fold.pool import Pool
-from resledger.projections.fold.topology import Definitions, admits
+from resledger.projections.tables.admission import Admission, Reservation
 from resledger.schemas.amounts import amount
 from resledger.schemas.times import END_OF_TIME, SECOND, rfc3339
 
 LONG_FREEZE: Final = 600 * SECOND
+
+Holders = dict[str, dict[str, list[str]]]  # The jobs, by resource and device.
 
 
 class Condition(NamedTuple):
@@ -23,75 +25,91 @@ class Condition(NamedTuple):
 
 
 def conditions(
-    name: str, pool: Pool, overloads: Mapping[str, LogPoint], defined: Definitions
+    name: str, pool: Pool, overloads: Mapping[str, LogPoint], allowed: Admission
 ) -> list[Condition]:
     worker = pool.worker
-    found = list(_devices(worker))
+    holders = _holders(worker)
+    found = list(_devices(worker, holders))
     found.extend(_over_capacity(pool, overloads))
-    found.extend(_misplaced_jobs(name, worker, defined))
+    found.extend(_not_admitted(worker, allowed))
+    for reservation in allowed.reservations(name):
+        found.extend(_intruders(worker, holders, reservation))
     found.extend(_resyncs(worker))
     found.extend(_freeze(worker))
     return found
 
 
-def _devices(worker: Worker) -> Iterator[Condition]:
-    holders: dict[tuple[str, str], list[str]] = {}
+def _holders(worker: Worker) -> Holders:
+    holders: Holders = {}
     for name, job in worker.jobs.items():
         if job.devices is not None:
             for resource, devices in job.devices.items():
+                by_device = holders.setdefault(resource, {})
                 for device in set(devices):
-                    holders.setdefault((resource, device), []).append(name)
-    declared = {(resource, one) for resource, devices in worker.devices.items() for one in devices}
-    for (resource, device), jobs in holders.items():
-        places = sorted(worker.jobs[job].placed for job in jobs)
-        if len(jobs) > 1:
-            yield Condition(
-                "device-shared", places[1], jobs, f"{len(jobs)} jobs hold {resource} {device}"
-            )
-        if worker.declared and (resource, device) not in declared:
-            since = max(places[0], worker.declared)
-            yield Condition(
-                "device-undeclared", since, jobs, f"{resource} {device} is not declared"
-            )
+                    by_device.setdefault(device, []).append(name)
+    return holders
+
+
+def _devices(worker: Worker, holders: Holders) -> Iterator[Condition]:
+    for resource, by_device in holders.items():
+        declared = set(worker.devices.get(resource, ()))
+        for device, jobs in by_device.items():
+            places = sorted(worker.jobs[job].placed for job in jobs)
+            if len(jobs) > 1:
+                yield Condition(
+                    "device-shared", places[1], jobs, f"{len(jobs)} jobs hold {resource} {device}"
+                )
+            if worker.declared and device not in declared:
+                since = max(places[0], worker.declared)
+                yield Condition(
+                    "device-undeclared", since, jobs, f"{resource} {device} is not declared"
+                )
 
 
 def _over_capacity(pool: Pool, overloads: Mapping[str, LogPoint]) -> Iterator[Condition]:
+    if not overloads:
+        return
+    users: dict[str, list[str]] = {resource: [] for resource in overloads}
+    for name, job in pool.worker.jobs.items():
+        for resource, charge in job.charge().items():
+            if charge and resource in users:
+                users[resource].append(name)
     for resource, since in overloads.items():
         used, capacity = pool.in_use.get(resource, 0), pool.worker.capacity.get(resource, 0)
-        jobs = [name for name, job in pool.worker.jobs.items() if job.charge().get(resource)]
         detail = f"{resource} in use is {amount(resource, used)} of {amount(resource, capacity)}"
-        yield Condition("over-capacity", since, jobs, detail)
+        yield Condition("over-capacity", since, users[resource], detail)
 
 
-def _misplaced_jobs(name: str, worker: Worker, defined: Definitions) -> Iterator[Condition]:
-    restricted, is_reserved = defined.restricted, name in defined.reservations_of
-    for job_id, job in worker.jobs.items():
-        if job.account is None:
-            continue
-        partition = restricted.get(job.partition or "")
-        if partition and not admits(partition, job.account):
+def _not_admitted(worker: Worker, allowed: Admission) -> Iterator[Condition]:
+    for name, job in worker.jobs.items():
+        if job.account and job.partition and not allowed.admits(job.partition, job.account):
             detail = f"partition {job.partition} does not admit account {job.account}"
-            yield Condition("account-not-admitted", job.placed, [job_id], detail)
-        for reservation in defined.shutting_out(job.account, name) if is_reserved else []:
-            taken = [
-                f"{resource} {device}"
-                for resource, devices in (reservation.devices or {}).items()
-                for device in devices
-                if device in (job.devices or {}).get(resource, ())
-            ]
-            if taken or reservation.devices is None:
-                held = ", ".join(taken) or "the worker"
-                detail = (
-                    f"reservation {reservation.reservation} holds {held}, not for {job.account}"
-                )
-                yield Condition(
-                    "reserved-for-others",
-                    job.placed,
-                    [job_id],
-                    detail,
-                    reservation.start,
-                    reservation.end,
-                )
+            yield Condition("account-not-admitted", job.placed, [name], detail)
+
+
+def _intruders(worker: Worker, holders: Holders, reservation: Reservation) -> Iterator[Condition]:
+    taken: dict[str, list[str]] = {}
+    if reservation.whole:
+        taken = {name: ["the worker"] for name in worker.jobs}
+    for resource, places in reservation.devices.items():
+        by_device = holders.get(resource, {})
+        for device in sorted(places.keys() & by_device.keys(), key=places.__getitem__):
+            for name in by_device[device]:
+                taken.setdefault(name, []).append(f"{resource} {device}")
+    for name, held in taken.items():
+        job = worker.jobs[name]
+        if job.account is not None and job.account not in reservation.accounts:
+            detail = (
+                f"reservation {reservation.name} holds {', '.join(held)}, not for {job.account}"
+            )
+            yield Condition(
+                "reserved-for-others",
+                job.placed,
+                [name],
+                detail,
+                reservation.start,
+                reservation.end,
+            )
 
 
 def _resyncs(worker: Worker) -> Iterator[Condition]:

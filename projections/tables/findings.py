@@ -10,9 +10,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from resledger.projections.fold.clock import cluster_time, latest_two
+from resledger.projections.fold.log_point import LogPoint
 from resledger.projections.fold.topology import Topology
 from resledger.projections.shard.shard import JOBS_PER_FINDING, Shard
-from resledger.projections.tables.finding_checks import conditions
+from resledger.projections.tables.admission import admission
+from resledger.projections.tables.finding_checks import Condition, conditions
 from resledger.projections.tables.query import Query, Table
 from resledger.schemas.rows import FindingRow
 from resledger.schemas.times import END_OF_TIME, as_datetime, micros
@@ -39,14 +41,23 @@ def _scan(
     workers = (pool.worker.latest_at for pool in shard.pools.values())
     yield Clock(max([topology.clock, *rounds]), latest_two(workers))
     yield from map(Candidate, shard.findings)
+    allowed = admission(topology.defined)
     for name, pool in query.pools(shard):
-        found = conditions(name, pool, shard.overloads.get(name, {}), topology.defined)
-        for kind, since, jobs, detail, begins, ends in found:
-            some = tuple(sorted(jobs)[:JOBS_PER_FINDING])
-            row = FindingRow(
-                name, kind, shard.partition, since.offset, as_datetime(since.at), some, detail
-            )
-            yield Candidate(row, begins, ends, pool.worker.latest_at)
+        found = conditions(name, pool, shard.overloads.get(name, {}), allowed)
+        for (kind, since, begins, ends), alike in _grouped(found).items():
+            jobs = tuple(sorted({job for one in alike for job in one.jobs})[:JOBS_PER_FINDING])
+            at = as_datetime(since.at)
+            for detail in sorted({one.detail for one in alike})[:_DETAILS_PER_FINDING]:
+                row = FindingRow(name, kind, shard.partition, since.offset, at, jobs, detail)
+                yield Candidate(row, begins, ends, pool.worker.latest_at)
+
+
+def _grouped(found: list[Condition]) -> dict[tuple[str, LogPoint, int, int], list[Condition]]:
+    """Those that will be one row, of which only what that row can show need leave the shard."""
+    groups = defaultdict(list)
+    for one in found:
+        groups[one.kind, one.since, one.begins, one.ends].append(one)
+    return groups
 
 
 def _merge(

@@ -1,13 +1,15 @@
 """Which of a partition's workers could take a request, and why each other one could not."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import Final
 
 from msgspec import Struct
 
+from resledger.projections.fold.facts import Worker
 from resledger.projections.fold.pool import Pool
-from resledger.projections.fold.topology import Definitions, Topology, admits
+from resledger.projections.fold.topology import Topology
 from resledger.projections.shard.shard import Shard
+from resledger.projections.tables.admission import Admission, admission
 from resledger.projections.tables.query import Query, Table
 from resledger.schemas.amounts import amount, parse_amount
 from resledger.schemas.errors import BadInput
@@ -39,40 +41,52 @@ def _scan(shard: Shard, query: Query[FitRow], topology: Topology) -> Iterator[Fi
     if request.partition not in defined.partitions:
         known = ", ".join(sorted(defined.partitions)[:20]) or "none"
         raise BadInput(f"there is no partition {request.partition!r} (defined: {known})")
+    allowed = admission(defined)
     for name, pool in query.pools(shard):
         if request.partition in defined.partitions_of.get(name, ()) and pool.worker.listed:
-            reasons = list(_obstacles(request, at, defined, name, pool))
+            reasons = list(_obstacles(request, at, allowed, name, pool))
             yield FitRow(name, not reasons, "; ".join(reasons) or None)
 
 
 def _obstacles(
-    request: FitRequest, at: int, defined: Definitions, name: str, pool: Pool
+    request: FitRequest, at: int, allowed: Admission, name: str, pool: Pool
 ) -> Iterator[str]:
     worker = pool.worker
-    if not admits(defined.partitions[request.partition], request.account):
+    if not allowed.admits(request.partition, request.account):
         yield f"partition {request.partition} does not admit account {request.account}"
     if worker.status != "OK":
         yield f"it is {worker.status}"
-    others = defined.shutting_out(request.account, name)
-    reservations = [one for one in others if one.start <= at < one.end]
-    for whole in (one for one in reservations if one.devices is None):
-        yield f"reservation {whole.reservation} holds it"
+    reservations = [
+        one
+        for one in allowed.reservations(name)
+        if one.start <= at < one.end and request.account not in one.accounts
+    ]
+    yield from (f"reservation {one.name} holds it" for one in reservations if one.whole)
     for resource, needed in request.need.items():
-        holding = [one for one in reservations if one.devices and one.devices.get(resource)]
-        idle = {device for one in holding for device in (one.devices or {})[resource]}
-        if idle:
-            # On a worker that names no devices, the reservation's word for them stands.
-            idle &= set(worker.devices.get(resource, idle))
-            idle -= {
-                d for job in worker.jobs.values() for d in (job.devices or {}).get(resource, ())
-            }
-        free = worker.offered.get(resource, 0) - pool.in_use.get(resource, 0) - len(idle)
+        holding = [one for one in reservations if one.devices.get(resource)]
+        idle = _idle(worker, resource, [one.devices[resource].keys() for one in holding])
+        free = worker.offered.get(resource, 0) - pool.in_use.get(resource, 0) - idle
         if needed and free < needed:
-            held = f", and {len(idle)} held by {', '.join(one.reservation for one in holding)}"
+            held = f", and {idle} held by {', '.join(one.name for one in holding)}"
             yield (
                 f"{resource} needs {amount(resource, needed)} and has {amount(resource, free)} free"
                 + held * bool(idle)
             )
+
+
+def _idle(worker: Worker, resource: str, reserved: list[Set[str]]) -> int:
+    """How many of the reserved devices the worker has, and no job holds."""
+    if not reserved:
+        return 0
+    busy = {one for job in worker.jobs.values() for one in (job.devices or {}).get(resource, ())}
+    if resource in worker.devices:
+        unused = dict.fromkeys(set(worker.devices[resource]) - busy).keys()
+        return len({device for some in reserved for device in unused & some})
+    # On a worker that names no devices, the reservations' word for them stands. One reservation
+    # may list a whole cluster's, so the largest is counted and not copied.
+    *others, largest = sorted(reserved, key=len)
+    more = {device for some in others for device in some if device not in largest}
+    return len(largest) + len(more) - sum(one in largest or one in more for one in busy)
 
 
 FIT: Final = Table("fit", FitRow, ("worker",), _scan, joins_topology=True, arguments=FitRequest)
