@@ -13,8 +13,8 @@ from resledger.projections.tables.catalog import TABLES
 from resledger.projections.tables.fit import FIT
 from resledger.projections.tables.query import Query, R, combine, select
 from resledger.schemas.errors import BadInput, Unavailable
+from resledger.schemas.partitioning import partition_of
 from resledger.schemas.position import TOPOLOGY, Position
-from resledger.streams.log.routing import partition_of
 from resledger.streams.worker.owned_shards import OwnedShards
 
 S = TypeVar("S")

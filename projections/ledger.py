@@ -7,7 +7,9 @@ from resledger.projections.fold.topology import Topology
 from resledger.projections.shard.shard import Shard, fold_batch
 from resledger.projections.tables.query import Query, R, Table, combine, select
 from resledger.schemas.batch import EventBatch
-from resledger.schemas.events import Event, TopologyEvent, validated
+from resledger.schemas.errors import BadInput
+from resledger.schemas.events import Event, Round, TopologyEvent, validated
+from resledger.schemas.partitioning import partition_of
 from resledger.schemas.position import TOPOLOGY
 
 
@@ -35,12 +37,21 @@ class Ledger:
         fold_batch(self.part(batch.partition), batch)
 
     def fold(self, events: Iterable[Event]) -> Self:
-        """Apply events as if each were appended to a log of one partition."""
+        """Apply events as if each were appended to a log with as many partitions as this has."""
         for event in map(validated, events):
-            partition = TOPOLOGY if isinstance(event, TopologyEvent) else 0
-            offset = self.part(partition).offset
-            self.apply(EventBatch(partition, [(offset, event)], [], offset + 1))
+            for partition in self._partitions_for(event):
+                offset = self.part(partition).offset
+                self.apply(EventBatch(partition, [(offset, event)], [], offset + 1))
         return self
+
+    def _partitions_for(self, event: Event) -> Iterable[int]:
+        if isinstance(event, TopologyEvent):
+            return [TOPOLOGY]
+        if not self.shards:
+            raise BadInput("a ledger with no partitions takes only definitions")
+        if isinstance(event, Round):
+            return self.shards
+        return [partition_of(event.worker, len(self.shards))]
 
     def rows(self, table: Table[R], **where: object) -> list[R]:
         return self.answer(table.query(where))

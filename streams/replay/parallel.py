@@ -14,10 +14,10 @@ from multiprocessing.process import BaseProcess
 from typing import Final, TypeVar, cast
 
 from resledger.schemas.errors import LedgerError
+from resledger.schemas.partitioning import partition_of
 from resledger.schemas.position import TOPOLOGY, Position
 from resledger.streams.log.address import LogAddress
 from resledger.streams.log.open import open_storage
-from resledger.streams.log.routing import partition_of
 from resledger.streams.replay.reader import LogSource, Source
 from resledger.streams.util.process import tune_gc
 
