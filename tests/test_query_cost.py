@@ -1,13 +1,11 @@
-"""No query's cost grows with the square of the cluster's size."""
-
-import time
-
-import pytest
+"""Queries at sizes where a cost that grows with the square would exceed the tests' time limit."""
 
 from resledger.projections import ACCOUNTS, FINDINGS, PARTITIONS, Ledger
 from resledger.projections.tables.fit import FIT, FitRequest
 
 from support import event
+
+NAMES = [f"x{number:05}" for number in range(50_000)]
 
 
 def job(name, worker="n1", account="a", devices=()):
@@ -24,47 +22,31 @@ def partition(name, workers, accounts=None):
     return event("partition_defined", 1, partition=name, workers=workers, accounts=accounts)
 
 
-def shared_devices(names):
-    return [reservation("r", ["n1"], names), job("a", devices=names), job("b", devices=names)]
+def test_devices_that_are_shared_and_reserved():
+    names = [name + suffix for name in NAMES for suffix in "abcd"]
+    events = reservation("r", ["n1"], names), job("a", devices=names), job("b", devices=names)
+    shared, *reserved = Ledger().fold(events).rows(FINDINGS)
+    assert (shared.jobs, shared.detail.count("2 jobs hold")) == (("a", "b"), 10)
+    assert [row.detail.count("gpu") for row in reserved] == [len(names)] * 2
 
 
-def a_reservation_for_each_job(names):
-    return [e for n in names for e in (reservation(n, ["n1"], [n]), job(n, devices=[n]))]
+def test_a_reservation_for_each_job_of_one_worker():
+    events = (e for n in NAMES for e in (reservation(n, ["n1"], [n]), job(n, devices=[n])))
+    assert [row.detail for row in Ledger().fold(events).rows(FINDINGS)] == [
+        f"reservation {name} holds gpu {name}, not for a" for name in NAMES
+    ]
 
 
-def one_reservation_of_every_device(names):
-    jobs = (job("a", n, devices=[n]) for n in names)
-    return [partition("p", names), reservation("r", names, names), *jobs]
+def test_one_reservation_of_every_workers_devices():
+    jobs = (job("a", name, devices=[name]) for name in NAMES)
+    ledger = Ledger().fold([partition("p", NAMES), reservation("r", NAMES, NAMES), *jobs])
+    assert [row.worker for row in ledger.rows(FINDINGS)] == NAMES
+    rows = ledger.answer(FIT.query({}, arguments=FitRequest("a", "p", {"gpu": 1}, 5)))
+    assert [row.worker for row in rows if row.reason.endswith("49999 held by r")] == NAMES
 
 
-def a_partition_for_each_account(names):
-    own = (e for n in names for e in (partition(n, [n], [n]), job("a", n, account=n)))
-    return [partition("p", names[::2]), *own]
-
-
-def cost(events, table):
-    """CPU time, which other processes do not add to."""
-    ledger, times = Ledger().fold(events), []
-    query = table.query({}, arguments=FitRequest("a", "p", {"gpu": 1}, 5))
-    for _ in range(3):
-        began = time.process_time()
-        assert ledger.answer(query)
-        times.append(time.process_time() - began)
-    return min(times)
-
-
-@pytest.mark.parametrize(
-    ("cluster", "table"),
-    [
-        (shared_devices, FINDINGS),
-        (a_reservation_for_each_job, FINDINGS),
-        (one_reservation_of_every_device, FINDINGS),
-        (one_reservation_of_every_device, FIT),
-        (a_partition_for_each_account, PARTITIONS),
-        (a_partition_for_each_account, ACCOUNTS),
-    ],
-    ids=lambda one: getattr(one, "name", None),
-)
-def test_forty_times_the_size_costs_far_less_than_its_square(cluster, table):
-    small, large = (cost(cluster([f"x{n}" for n in range(size)]), table) for size in (250, 10_000))
-    assert large / small < 40**2 / 5
+def test_a_partition_for_each_account_beside_one_for_all():
+    own = (e for n in NAMES for e in (partition(n, [n], [n]), job("a", n, account=n)))
+    ledger = Ledger().fold([partition("p", NAMES[::2]), *own])
+    assert [row.workers for row in ledger.rows(PARTITIONS)] == [25_000] + [1] * 50_000
+    assert [row.free["cpu"] for row in ledger.rows(ACCOUNTS)] == [-25_000, -25_001] * 25_000
