@@ -24,7 +24,7 @@ from resledger.api.models import (
     TableInfo,
     Update,
 )
-from resledger.projections.tables.fit import FIT
+from resledger.projections.tables.fit import FIT, parse_need
 from resledger.projections.tables.query import R, Table
 from resledger.schemas.errors import BadInput, LedgerError, Unavailable
 from resledger.schemas.position import Position
@@ -92,13 +92,19 @@ class Client:
     ) -> list[FitRow]:
         """A row for each known worker of the partition. `at` says which reservations hold."""
         spelt = ",".join(f"{resource}={amount}" for resource, amount in need.items())
-        asked: dict[str, Any] = {"account": account, "partition": partition, "need": spelt}
-        return await self.rows(FIT, min_position=min_position, at=at, **asked)
+        if parse_need(spelt).keys() != need.keys():
+            raise BadInput(f"fit cannot ask for a resource with such a name: {list(need)!r:.60}")
+        asked = {"account": account, "partition": partition, "need": spelt, **_given(at=at)}
+        return await self.rows(FIT, min_position=min_position, **asked)
 
     async def rows(
         self, table: Table[R], *, min_position: Position | str | None = None, **where: object
     ) -> list[R]:
-        """All the rows that have these values, in key order, however many pages that takes."""
+        """All the rows that have these values, in key order, however many pages that takes.
+
+        A value of None asks for the rows in which that column is None.
+        """
+        _check(table, where)
         rows: list[R] = []
         cursor = None
         while True:
@@ -118,7 +124,8 @@ class Client:
         min_position: Position | str | None = None,
         **where: object,
     ) -> Page[R]:
-        parameters = {**where, "limit": limit, "cursor": cursor, "min_position": min_position}
+        _check(table, where)
+        parameters = where | _given(limit=limit, cursor=cursor, min_position=min_position)
         shape: Any = Page
         path: list[object] = [table.name] if table.arguments else ["tables", table.name]
         page: Page[R] = await self._get(path, parameters, shape[table.row])
@@ -129,7 +136,8 @@ class Client:
     ) -> R | None:
         """The row with this key, or None if there is none."""
         shape: Any = Lookup
-        parameters = {"min_position": min_position}
+        _check(table, dict(zip(table.key, key)))
+        parameters = _given(min_position=min_position)
         try:
             found: Lookup[R] = await self._get(
                 ["tables", table.name, *key], parameters, shape[table.row]
@@ -142,7 +150,8 @@ class Client:
         self, table: Table[R], *, min_position: Position | str | None = None, **where: object
     ) -> AsyncIterator[Update[R]]:
         """All the matching rows, and then each change to them, for as long as the worker runs."""
-        url = self._address(["follow", table.name], {**where, "min_position": min_position})
+        _check(table, where)
+        url = self._address(["follow", table.name], where | _given(min_position=min_position))
         update, kind, first = Update[R]([], [], ""), b"", True
         with self._plain_errors():
             async with await self._open(url) as response:
@@ -153,9 +162,7 @@ class Client:
                     elif field == b"data" and kind == b"row":
                         update.rows.append(msgspec.json.decode(value, type=table.row))
                     elif field == b"data" and kind == b"deleted":
-                        update.deleted.append(
-                            tuple(map(table.parse, table.key, msgspec.json.decode(value)))
-                        )
+                        update.deleted.append(table.parse_key(msgspec.json.decode(value)))
                     elif field == b"data" and kind == b"position":
                         update.position = msgspec.json.decode(value)
                         if first or update.rows or update.deleted:
@@ -165,7 +172,7 @@ class Client:
 
     def _address(self, path: list[object], parameters: Mapping[str, object]) -> URL:
         parts = "".join(f"/{quote(_text(part), safe='')}" for part in path)
-        query = {name: _text(value) for name, value in parameters.items() if value is not None}
+        query = {name: _text(value) for name, value in parameters.items()}
         return URL(f"{self._url}/v1{parts}", encoded=True).with_query(query)
 
     async def _get(self, path: list[object], parameters: Mapping[str, object], shape: Any) -> Any:
@@ -195,7 +202,20 @@ class Client:
             raise LedgerError(f"{self._url} does not answer as a resledger worker does") from None
 
 
+def _given(**options: object) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _check(table: Table[Any], where: Mapping[str, object]) -> None:
+    """Refuse what a `Ledger` would, before it turns into text that means something else."""
+    for column, value in where.items():
+        if not (table.arguments and column in table.arguments.__annotations__):
+            table.parse(column, str(value) if type(value) is int else value)
+
+
 def _text(value: object) -> str:
+    if value is None:
+        return ""
     if isinstance(value, bool):
         return str(value).lower()
     return str(value if isinstance(value, Position) else msgspec.to_builtins(value))

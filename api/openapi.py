@@ -6,45 +6,23 @@ from typing import Any, Final
 
 import msgspec
 
-from resledger.api.models import DEFAULT_LIMIT, MAX_LIMIT, Catalog, Lookup, Page, Problem
-from resledger.api.scatter_gather import WAIT_SECONDS
+from resledger.api import parameters
+from resledger.api.models import Catalog, Lookup, Page, Problem
 from resledger.projections.tables.catalog import TABLES
+from resledger.projections.tables.fit import FIT
 from resledger.schemas.rows import FitRow
 
 _PROBLEMS: Final = {
-    "400": "A parameter is not valid.",
-    "404": "No such row, as of the position in `detail`.",
+    "400": "A parameter is unknown, repeated or not as its schema says.",
+    "401": "The bearer token is missing or wrong.",
+    "403": "The worker has no token, and was not asked by a loopback name.",
+    "404": "No such row, as of the position in `detail`, or no such cluster partition.",
     "503": "A needed partition is unowned, restoring or short of `min_position`. See Retry-After.",
 }
-_MIN_POSITION: Final = {
-    "name": "min_position",
-    "in": "query",
-    "description": f"A producer's position. Waits up to {WAIT_SECONDS} s until it is folded.",
-    "schema": {"type": "string"},
-}
-_FIT: Final = {
-    "account": "Whose request it is.",
-    "partition": "The cluster partition.",
-    "need": "Such as cpu=8,mem=16G.",
-    "at": "The time at which reservations are judged. The default is now.",
-}
-_PAGING: Final = (
-    {
-        "name": "limit",
-        "in": "query",
-        "schema": {"type": "integer", "minimum": 1, "maximum": MAX_LIMIT, "default": DEFAULT_LIMIT},
-    },
-    {
-        "name": "cursor",
-        "in": "query",
-        "description": "The `next` of the previous page.",
-        "schema": {"type": "string"},
-    },
-)
 
 
 @cache
-def document() -> dict[str, Any]:
+def document(partitions: int) -> dict[str, Any]:
     generic: Any = Page, Lookup
     shapes = [
         Problem,
@@ -57,43 +35,31 @@ def document() -> dict[str, Any]:
     )
     problem, catalog, fits, *answers = references
 
-    def get(name: str, summary: str, parameters: list[Any], answer: Any, *codes: str) -> Any:
+    def get(name: str, summary: str, asked: list[Any], answer: Any, *codes: str) -> Any:
         responses = {"200": _response(summary, "application/json", answer)}
-        for code in codes:
+        for code in sorted([*codes, "401", "403"]):
             responses[code] = _response(_PROBLEMS[code], "application/problem+json", problem)
-        operation = {"operationId": name, "summary": summary, "parameters": parameters}
+        operation = {"operationId": name, "summary": summary, "parameters": asked}
         return {"get": {**operation, "responses": responses}}
 
     paths = {"/v1/tables": get("list_tables", "The tables, their keys and columns", [], catalog)}
-    asked = [
-        {
-            "name": name,
-            "in": "query",
-            "required": name != "at",
-            "description": meaning,
-            "schema": {"type": "string"},
-        }
-        for name, meaning in _FIT.items()
-    ]
     summary = "Which of a partition's workers could take a request"
-    paths["/v1/fit"] = get("fit", summary, [*asked, *_PAGING, _MIN_POSITION], fits, "400", "503")
+    paths["/v1/fit"] = get(
+        "fit", summary, _listed(parameters.for_page(FIT, partitions)), fits, "400", "404", "503"
+    )
     for table, page, lookup in zip(TABLES.values(), answers[::2], answers[1::2], strict=True):
-        columns = {
-            name: {"name": name, "in": "query", "schema": msgspec.json.schema(kind)}
-            for name, kind in table.filters.items()
-        }
-        key = [{**columns[name], "in": "path", "required": True} for name in table.key]
+        columns = parameters.columns(table)
+        key = _listed({name: columns[name] for name in table.key}, "path")
         path = f"/v1/tables/{table.name}"
         paths[path] = get(
             f"list_{table.name}",
             f"Rows of {table.name} that have all the given values",
-            [*columns.values(), *_PAGING, _MIN_POSITION],
+            _listed(parameters.for_page(table, partitions)),
             *(page, "400", "503"),
         )
         summary = f"The rows of {table.name} and then their changes, as server-sent events"
-        follow = get(
-            f"follow_{table.name}", summary, [*columns.values(), _MIN_POSITION], {}, "400", "503"
-        )
+        asked = _listed(parameters.for_following(table, partitions))
+        follow = get(f"follow_{table.name}", summary, asked, {}, "400", "503")
         follow["get"]["responses"]["200"] = _response(
             summary, "text/event-stream", {"type": "string"}
         )
@@ -101,7 +67,7 @@ def document() -> dict[str, Any]:
         paths[path + "".join(f"/{{{name}}}" for name in table.key)] = get(
             f"get_{table.name}_row",
             f"One row of {table.name}",
-            [*key, _MIN_POSITION],
+            [*key, *_listed(parameters.for_row(partitions))],
             *(lookup, "400", "404", "503"),
         )
     return {
@@ -114,6 +80,19 @@ def document() -> dict[str, Any]:
             "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
         },
     }
+
+
+def _listed(declared: dict[str, parameters.Parameter], place: str = "query") -> list[Any]:
+    return [
+        {
+            "name": name,
+            "in": place,
+            "required": one.required or place == "path",
+            "schema": one.schema,
+        }
+        | ({"description": one.description} if one.description else {})
+        for name, one in declared.items()
+    ]
 
 
 def _response(description: str, media_type: str, schema: Any) -> dict[str, Any]:

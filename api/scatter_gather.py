@@ -10,7 +10,7 @@ import msgspec
 
 from resledger.api.models import MAX_LIMIT, Problem
 from resledger.projections.tables.catalog import TABLES
-from resledger.projections.tables.fit import FIT
+from resledger.projections.tables.fit import FIT, NoSuchPartition
 from resledger.projections.tables.query import Query, R, combine, select
 from resledger.schemas.errors import BadInput, Unavailable
 from resledger.schemas.partitioning import partition_of
@@ -47,10 +47,6 @@ class ScatterGather:
 
     async def answer(self, query: Query[R], at_least: Position) -> tuple[list[R], Position]:
         owned, partitions = self._owned, self._owned.log.partitions
-        if any(partition >= partitions for partition in at_least):
-            raise BadInput(
-                f"min_position is from another log: this one has {partitions} partitions"
-            )
         at_least = Position(at_least)
         for _ in range(_TRIES):
             selections = await self._select_everywhere(query, at_least)
@@ -110,6 +106,8 @@ class ScatterGather:
                 detail = msgspec.json.decode(body, type=Problem).detail
                 if response.status == 400:
                     raise BadInput(detail)
+                if response.status == 404 and table is FIT:
+                    raise NoSuchPartition(detail)
                 raise Unavailable(f"the worker at {url} says: {detail}")
             selection: Selection[Any] = msgspec.json.decode(
                 body, type=shape[table.partial or table.row]

@@ -1,6 +1,5 @@
 """The table API's routes."""
 
-import base64
 import logging
 from collections.abc import AsyncIterator
 from http import HTTPStatus
@@ -13,11 +12,10 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from resledger.api import health, openapi
+from resledger.api import cursors, health, openapi, parameters
 from resledger.api.access import Access, authorization
 from resledger.api.models import (
     DEFAULT_LIMIT,
-    MAX_LIMIT,
     NO_SUCH_ROW,
     Lookup,
     Page,
@@ -27,17 +25,18 @@ from resledger.api.models import (
 from resledger.api.scatter_gather import PEER_PATH, WAIT_SECONDS, ScatterGather
 from resledger.api.sse import Followers
 from resledger.projections.tables.catalog import TABLES
-from resledger.projections.tables.fit import FIT, FitRequest, parse_need
-from resledger.projections.tables.query import Key, Table
+from resledger.projections.tables.fit import FIT, FitRequest, NoSuchPartition
+from resledger.projections.tables.query import Table
 from resledger.schemas.errors import BadInput, Unavailable
 from resledger.schemas.position import Position
-from resledger.schemas.times import micros, now
+from resledger.schemas.times import now
 from resledger.streams.worker.owned_shards import OwnedShards
 
 logger = logging.getLogger(__name__)
 
 _GATHERER: Final = web.AppKey("gatherer", ScatterGather)
 _FOLLOWERS: Final = web.AppKey("followers", Followers)
+_PARTITIONS: Final = web.AppKey("partitions", int)
 # Resolved, because an editable install reaches its files through links.
 _PAGE: Final = (Path(__file__).parent / "page" / "index.html").resolve().parent
 
@@ -60,6 +59,7 @@ def add_routes(application: web.Application, owned: OwnedShards, access: Access)
     async def dismiss_followers(_: web.Application) -> None:
         application[_FOLLOWERS].dismiss()
 
+    application[_PARTITIONS] = owned.log.partitions
     application.on_shutdown.append(dismiss_followers)
     application.on_response_prepare.append(_add_safety_headers)
     application.cleanup_ctx.append(with_peers)
@@ -74,7 +74,7 @@ def add_routes(application: web.Application, owned: OwnedShards, access: Access)
             web.get("/v1/fit", _fit),
             web.get("/v1/tables", tables),
             web.get("/v1/tables/{table}", _rows),
-            web.get("/v1/tables/{table}/{key:(?s:.+)}", _row),
+            web.get("/v1/tables/{table}/{key:(?s:.*)}", _row),
             web.post(PEER_PATH, _peer),
         ]
     )
@@ -84,6 +84,8 @@ def add_routes(application: web.Application, owned: OwnedShards, access: Access)
 async def _problems(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
+    except NoSuchPartition as error:
+        return _problem(404, str(error))
     except BadInput as error:
         return _problem(400, str(error))
     except Unavailable as error:
@@ -122,52 +124,53 @@ async def _index(request: web.Request) -> web.FileResponse:
 
 
 async def _follow(request: web.Request) -> web.StreamResponse:
-    table, where = _table(request), _parameters(request)
-    at_least = Position.parse(where.pop("min_position", ""))
+    table = _table(request)
+    where = parameters.read(
+        parameters.for_following(table, request.app[_PARTITIONS]), request.query
+    )
+    at_least = where.pop("min_position", Position())
     return await request.app[_FOLLOWERS].serve(request, table.query(where), at_least)
 
 
 async def _openapi(request: web.Request) -> web.Response:
-    return _json(openapi.document())
+    return _json(openapi.document(request.app[_PARTITIONS]))
 
 
 async def _fit(request: web.Request) -> web.Response:
-    where = _parameters(request)
-    if missing := [name for name in ("account", "partition", "need") if not where.get(name)]:
+    required = [name for name, one in parameters.FIT_REQUEST.items() if one.required]
+    if missing := [name for name in required if not request.query.get(name)]:
         raise BadInput(f"fit needs {' and '.join(missing)}")
-    at = micros(where.pop("at")) if "at" in where else now()
-    asked = FitRequest(
-        where.pop("account"), where.pop("partition"), parse_need(where.pop("need")), at
-    )
-    return await _page(request, FIT, where, asked)
+    return await _page(request, FIT)
 
 
 async def _rows(request: web.Request) -> web.Response:
-    return await _page(request, _table(request), _parameters(request))
+    return await _page(request, _table(request))
 
 
-async def _page(
-    request: web.Request, table: Table[Any], where: dict[str, str], arguments: object = None
-) -> web.Response:
-    at_least = Position.parse(where.pop("min_position", ""))
-    limit, after = _limit(where.pop("limit", "")), _after(where.pop("cursor", ""))
+async def _page(request: web.Request, table: Table[Any]) -> web.Response:
+    where = parameters.read(parameters.for_page(table, request.app[_PARTITIONS]), request.query)
+    at_least = where.pop("min_position", Position())
+    limit, after, asked = where.pop("limit", DEFAULT_LIMIT), where.pop("cursor", None), None
+    if table is FIT:
+        asked = FitRequest(
+            where.pop("account"), where.pop("partition"), where.pop("need"), where.pop("at", now())
+        )
     # One more than the page, to know whether there is another.
-    query = table.query(where, after, limit + 1, arguments)
+    query = table.query(where, after, limit + 1, asked)
     rows, position = await request.app[_GATHERER].answer(query, at_least)
-    cursor = _cursor(table.key_of(rows[limit - 1])) if len(rows) > limit else None
+    cursor = cursors.encode(table, table.key_of(rows[limit - 1])) if len(rows) > limit else None
     return _json(Page(rows[:limit], cursor, str(position)))
 
 
 async def _row(request: web.Request) -> web.Response:
-    table, parameters = _table(request), _parameters(request)
-    at_least = Position.parse(parameters.pop("min_position", ""))
-    if parameters:
-        raise BadInput(f"a row takes only min_position, not {', '.join(parameters)}")
+    table = _table(request)
+    given = parameters.read(parameters.for_row(request.app[_PARTITIONS]), request.query)
+    at_least = given.get("min_position", Position())
     # Split before it is unquoted, because a name may hold a slash.
     key = [unquote(part) for part in request.rel_url.raw_parts[4:]]
     if len(key) != len(table.key):
         raise BadInput(f"a key of {table.name} is {'/'.join(table.key)}, with %2F for a slash")
-    query = table.query(dict(zip(table.key, key, strict=True)))
+    query = table.query(parameters.read(parameters.columns(table), dict(zip(table.key, key))))
     rows, position = await request.app[_GATHERER].answer(query, at_least)
     if not rows:
         return _problem(
@@ -186,32 +189,3 @@ def _table(request: web.Request) -> Table[Any]:
     if name not in TABLES:
         raise web.HTTPNotFound(text=f"there is no table {name!r}: use {', '.join(TABLES)}")
     return TABLES[name]
-
-
-def _parameters(request: web.Request) -> dict[str, str]:
-    parameters = dict(request.query)
-    if len(parameters) < len(request.query):
-        raise BadInput("give each parameter once")
-    return parameters
-
-
-def _limit(text: str) -> int:
-    if not text:
-        return DEFAULT_LIMIT
-    if not (text.isdecimal() and len(text) < 10 and 1 <= int(text) <= MAX_LIMIT):
-        raise BadInput(f"limit must be from 1 to {MAX_LIMIT}")
-    return int(text)
-
-
-def _cursor(key: Key) -> str:
-    return base64.urlsafe_b64encode(msgspec.json.encode(key)).decode().rstrip("=")
-
-
-def _after(cursor: str) -> Key | None:
-    if not cursor:
-        return None
-    try:
-        packed = base64.urlsafe_b64decode(cursor + "==")
-        return msgspec.json.decode(packed, type=tuple[str | int, ...])
-    except (ValueError, msgspec.DecodeError):
-        raise BadInput("the cursor is not the `next` of an earlier page") from None

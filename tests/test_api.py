@@ -1,29 +1,74 @@
 """The table API's contract, against one worker on an embedded log and two on Kafka."""
 
 import asyncio
+import json
+import re
 import uuid
+from contextlib import aclosing, suppress
 from types import SimpleNamespace
+from urllib.parse import quote
 
 import aiohttp
 import msgspec
 import pytest
+from jsonschema import Draft202012Validator
 from openapi_schema_validator import validate as validate_answer
 from openapi_spec_validator import validate
+from yarl import URL
 
 from resledger.api import Client
 from resledger.projections import COUNTS, JOBS, POOLS, ROUNDS, Ledger
 from resledger.projections.tables.catalog import TABLES
 from resledger.schemas import BadInput, to_json
+from resledger.schemas.json_form import parse_line
 from resledger.streams import Position, Producer
 from resledger.streams.simulation.cluster import Workload, simulate
 
-from support import Workers, event, run
+from support import ROOT, Workers, event, run
 
 ODD_NAMES = ["a/b", "a%2Fb", "<script>", "..", "é ?#{}", "x\ny", "null"]
 EVENTS = [
     *simulate(Workload(workers=30, steps=20), seed=1),
     *(event("job_started", 1, name, job=name, reserved={"cpu": 1}) for name in ODD_NAMES),
     *(event("job_started", 1, "big", job=str(n), reserved={"x": 2**53 - 1}) for n in range(1100)),
+    event("worker_declared", 1, "spare", capacity={"cpu": 2}),
+    event("partition_defined", 1, partition="p", workers=["spare"]),
+    # One episode that ends and one that stays open, and a worker whose reports lag.
+    *(
+        event("pool_reported", at, "mended", in_use={"cpu": int(at < 90)})
+        for at in range(1, 200, 30)
+    ),
+    *(event("pool_reported", at, "leaky", in_use={"cpu": 1}) for at in range(1, 200, 30)),
+    *(
+        parse_line(line.replace('"n1"', '"late"'))
+        for line in (ROOT / "tests/verdicts/lag-longer-than-interval.jsonl")
+        .read_text()
+        .splitlines()
+    ),
+    *(event("job_started", 1, "spare2", job=j, reserved={}, devices={"gpu": ["0"]}) for j in "ab"),
+]
+VALUES = [
+    *("", "x", "é/ +", "null", "NULL", "true", "True", "tRue", "false", "0", "1", "-1", "01"),
+    *("+1", " 1", "1.0", "1.5", "1e2", "1e30", "1e999", "nan", "inf", "٣"),
+    *("10000", "10001", "253402300799", "253402300800", "9" * 30, "OK", "ok", "charged"),
+    *(
+        f"{day}{clock}"
+        for day in (
+            "2024-02-29",
+            "2100-02-29",
+            "2026-04-31",
+            "0000-01-01",
+            "0001-01-01",
+            "9999-12-31",
+        )
+        for clock in ("", "T00:00:00+14:00", "t23:59:59.9999999z")
+    ),
+    *(f"1969-01-01{clock}" for clock in (" 09:00:00-0200", "T09:00:00", "T09:00Z", "T23:59:60Z")),
+    *("0:0", "0:0,topology:0,", "11:0", "12:0", "00:0", "0:", "0:" + "0" * 20),
+    *("pools.", "pools.bjE", "pools._w", "pools.b", "jobs.bjE.bjE", "rounds." + "9" * 18 + ".-1"),
+    *("drift.YQ.YQ.YQ.1", "findings.YQ.YQ." + "9" * 19, "accounts.", "fit.YQ"),
+    *("cpu=8,mem=0.3G", " a b = 1 KiB ", "a=1,b=1,a =2", "a=1,aa=1,ba=1", "a=-1", "a=1m", "a=1mb"),
+    *("a=" + "9" * 40 + "E", "=1", "a=1,", "a=1=2"),
 ]
 LEDGER = Ledger().fold(EVENTS)
 
@@ -113,6 +158,87 @@ async def test_errors_are_problem_details(service, path, parameters, status, wor
     assert response.content_type == "application/problem+json"
     assert words in problem["detail"]
     assert ("Retry-After" in response.headers) == (status == 503)
+
+
+@pytest.mark.parametrize("table", TABLES.values(), ids=TABLES)
+async def test_every_filter_key_and_cursor_finds_what_a_ledger_does(service, table):
+    async with Client(service.urls[-1]) as client:
+        rows = await client.rows(table)
+        for column in table.filters:
+            values = {getattr(row, column) for row in rows}
+            for value in {getattr(rows[0], column), getattr(rows[-1], column)} | values & {None}:
+                wanted = [row for row in rows if getattr(row, column) == value]
+                assert await client.rows(table, **{column: value}) == wanted
+                async with aclosing(client.follow(table, **{column: value})) as updates:
+                    assert (await anext(updates)).rows == wanted
+        for row in rows[0], rows[-1]:
+            assert await client.row(table, *(getattr(row, part) for part in table.key)) == row
+        first = await client.page(table, limit=1)
+        assert (await client.page(table, limit=1, cursor=first.next)).rows == (rows[1:2] or rows)
+
+
+@pytest.mark.parametrize(
+    "where", [{"worker": None}, {"worker": ["n01"]}, {"frozen": None}, {"limit": None}, {"x": None}]
+)
+async def test_the_client_refuses_the_filters_that_a_ledger_does(service, where):
+    with pytest.raises(BadInput) as refusal:
+        LEDGER.rows(POOLS, **where)
+    async with Client(service.urls[0]) as client:
+        with pytest.raises(BadInput, match=re.escape(str(refusal.value))):
+            await client.rows(POOLS, **where)
+
+
+def admits(schema, text):
+    """A parameter's text stands for itself, or for the number or truth value that it spells."""
+    values = [text]
+    with suppress(msgspec.DecodeError):
+        if text == text.strip() and isinstance(value := msgspec.json.decode(text), int | float):
+            values.append(value)
+    return any(map(Draft202012Validator(schema).is_valid, values))
+
+
+async def test_a_value_gets_400_just_when_its_schema_refuses_it(service):
+    _, document = await get(service, "/v1/openapi.json")
+    usual = {"account": "a", "partition": "p", "need": "cpu=1", "basis": "charged"}
+    tried, wrong = set(), []
+    async with aiohttp.ClientSession() as session:
+        for path, route in document["paths"].items():
+            declared = route["get"]["parameters"]
+            for one in declared:
+                kind = (path.count("/"), "follow" in path, one["in"], json.dumps(one["schema"]))
+                if kind in tried:
+                    continue
+                tried.add(kind)
+                for text in VALUES:
+                    values = {
+                        p["name"]: usual.get(p["name"], "1") for p in declared if p["required"]
+                    }
+                    values[one["name"]] = text
+                    key = {
+                        name: quote(values.pop(name), "") for name in re.findall("{(.*?)}", path)
+                    }
+                    url = URL(service.urls[0] + path.format(**key), encoded=True)
+                    async with session.get(url.with_query(values)) as response:
+                        assert str(response.status) in route["get"]["responses"], (url, values)
+                        if (response.status != 400) != admits(one["schema"], text):
+                            wrong.append((path, one["name"], text, response.status))
+    assert tried
+    assert wrong == []
+
+
+async def test_fit_takes_filters_and_fractions_and_knows_no_other_partition(service):
+    _, document = await get(service, "/v1/openapi.json")
+    assert {"worker", "fits"} <= {
+        p["name"] for p in document["paths"]["/v1/fit"]["get"]["parameters"]
+    }
+    asked = {"account": "a", "partition": "p", "worker": "spare", "fits": "true"}
+    for need, count in ("cpu=1.5", 1), ("cpu=2.1", 0):
+        assert len((await get(service, "/v1/fit", need=need, **asked))[1]["rows"]) == count
+    response, problem = await get(service, "/v1/fit", account="a", partition="q", need="cpu=1")
+    assert (response.status, "no partition 'q'" in problem["detail"]) == (404, True)
+    async with Client(service.urls[0]) as client:
+        with pytest.raises(BadInput, match="such a name"):
+            await client.fit("a", "p", {"cpu=1,gpu": 1})
 
 
 async def test_it_is_read_only(service):

@@ -1,6 +1,9 @@
 """Which of a partition's workers could take a request, and why each other one could not."""
 
+import math
+import re
 from collections.abc import Iterator, Set
+from fractions import Fraction
 from typing import Final
 
 from msgspec import Struct
@@ -15,6 +18,14 @@ from resledger.schemas.amounts import amount, parse_amount
 from resledger.schemas.errors import BadInput
 from resledger.schemas.rows import FitRow
 
+_RESOURCE: Final = "([^,= ](?:[^,=]*[^,= ])?)"
+# A bare "m" is Kubernetes' thousandths as often as it is megabytes, so it is refused.
+_UNIT: Final = "([KMGTPEkgtpe]|[KMGTPEkmgtpe](?:[Ii]|[Ii]?[Bb])|[Bb])"
+_ONE_NEED: Final = rf" *{_RESOURCE} *= *\+?([0-9]{{1,40}}(?:\.[0-9]{{1,20}})?) ?{_UNIT}? *"
+# What `parse_need` takes, as patterns for a JSON Schema: the first, unless it has the second.
+NEED: Final = f"{_ONE_NEED}(?:,{_ONE_NEED})*"
+REPEATED_NEED: Final = rf"(?:^|,) *{_RESOURCE} *=(?:[^,]*,)+ *\1 *="
+
 
 class FitRequest(Struct, frozen=True):
     account: str
@@ -23,15 +34,20 @@ class FitRequest(Struct, frozen=True):
     at: int | None  # Decides which reservations hold. None is the moment of a replay.
 
 
+class NoSuchPartition(BadInput):
+    pass
+
+
 def parse_need(text: str) -> dict[str, int]:
+    """A fraction is rounded up, since what is free is always whole."""
     need = {}
     for part in text.split(","):
-        resource, equals, size = map(str.strip, part.partition("="))
-        if not resource or not equals or resource in need:
-            raise BadInput(f"{text!r:.60} is not a need such as cpu=8,mem=16G, each resource once")
-        need[resource] = parse_amount(size)
-        if need[resource] < 0:
-            raise BadInput(f"the need for {resource} is negative")
+        if not (match := re.fullmatch(_ONE_NEED, part)) or match[1] in need:
+            raise BadInput(
+                f"{text!r:.60} is not a need such as cpu=8,mem=16G, "
+                "with each resource once and no amount negative"
+            )
+        need[match[1]] = math.ceil(Fraction(match[2]) * parse_amount(f"1{match[3] or ''}"))
     return need
 
 
@@ -40,7 +56,7 @@ def _scan(shard: Shard, query: Query[FitRow], topology: Topology) -> Iterator[Fi
     defined, at = topology.defined, topology.clock if request.at is None else request.at
     if request.partition not in defined.partitions:
         known = ", ".join(sorted(defined.partitions)[:20]) or "none"
-        raise BadInput(f"there is no partition {request.partition!r} (defined: {known})")
+        raise NoSuchPartition(f"there is no partition {request.partition!r} (defined: {known})")
     allowed = admission(defined)
     for name, pool in query.pools(shard):
         if request.partition in defined.partitions_of.get(name, ()) and pool.worker.listed:

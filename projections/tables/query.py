@@ -7,8 +7,10 @@ embedded worker and a fleet of Faust workers all answer through these two functi
 import heapq
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cached_property
 from itertools import chain, islice
+from types import NoneType
 from typing import Any, Generic, TypeVar, get_args, get_origin
 
 import msgspec
@@ -46,16 +48,33 @@ class Table(Generic[R]):
         """The columns that hold one value, which a query can ask for."""
         return {name: kind for name, kind in self.columns.items() if _is_scalar(kind)}
 
+    @cached_property
+    def key_types(self) -> tuple[type, ...]:
+        kinds = (self.columns[name] for name in self.key)
+        return tuple(kind if kind in (int, datetime) else str for kind in kinds)
+
     def key_of(self, row: R) -> Key:
         # No name is empty, so that can stand for none, and sorts first.
         return tuple("" if (part := getattr(row, name)) is None else part for name in self.key)
 
+    def parse_key(self, parts: Sequence[object]) -> Key:
+        """What `key_of` gave, after its way through JSON."""
+        try:
+            return tuple(
+                msgspec.convert(part, kind)
+                for part, kind in zip(parts, self.key_types, strict=True)
+            )
+        except (ValueError, msgspec.ValidationError):
+            raise BadInput(f"{parts!r:.60} is not a key of the table {self.name}") from None
+
     def parse(self, column: str, value: object) -> Any:
-        """A column's value, given as itself or as text."""
+        """A column's value, given as itself or as text. The text for None is empty."""
         if column not in self.filters:
             raise BadInput(
                 f"{self.name} cannot be filtered by {column!r}: use {', '.join(self.filters)}"
             )
+        if value == "" and NoneType in get_args(self.filters[column]):
+            return None
         try:
             parsed = msgspec.convert(value, self.filters[column], strict=False)
         except (msgspec.ValidationError, UnicodeError) as error:
@@ -72,9 +91,7 @@ class Table(Generic[R]):
         arguments: object = None,
     ) -> "Query[R]":
         if after is not None:
-            if len(after) != len(self.key):
-                raise BadInput(f"the cursor is not one of the table {self.name}")
-            after = tuple(map(self.parse, self.key, after))
+            after = self.parse_key(after)
         parsed = {column: self.parse(column, value) for column, value in where.items()}
         return Query(self, parsed, after, limit, arguments)
 

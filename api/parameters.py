@@ -1,0 +1,184 @@
+"""The API's parameters. The server reads each by the same schema that it publishes."""
+
+import re
+from collections.abc import Callable, Mapping
+from datetime import UTC, datetime, timedelta
+from types import NoneType
+from typing import Any, Final, NamedTuple, get_args
+
+import msgspec
+
+from resledger.api import cursors
+from resledger.api.models import DEFAULT_LIMIT, MAX_LIMIT
+from resledger.api.scatter_gather import WAIT_SECONDS
+from resledger.projections.tables.fit import NEED, REPEATED_NEED, parse_need
+from resledger.projections.tables.query import Table
+from resledger.schemas.errors import BadInput
+from resledger.schemas.position import Position
+from resledger.schemas.times import END_OF_TIME, SECOND, as_datetime, micros
+
+_LEAP_YEAR: Final = "[0-9]{2}(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00"
+_DAY: Final = "(0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31"
+# Not `format: date-time`, which has leap seconds and the year 0, and lacks the space.
+_TIME: Final = (
+    f"((?!0000)[0-9]{{4}}-({_DAY})|({_LEAP_YEAR})-02-29)[Tt ]([01][0-9]|2[0-3])(:[0-5][0-9]){{2}}"
+    r"(\.[0-9]+)?([Zz]|[+-]([01][0-9]|2[0-3]):?[0-5][0-9])"
+)
+_LAST_SECOND: Final = END_OF_TIME // SECOND
+_TRUTH: Final = {"true": True, "True": True, "TRUE": True, "1": True}
+_TRUTHS: Final = _TRUTH | {"false": False, "False": False, "FALSE": False, "0": False}
+
+
+class Parameter(NamedTuple):
+    schema: dict[str, Any]
+    read: Callable[[str], Any]  # Raises ValueError or BadInput unless the schema admits the text.
+    description: str = ""
+    required: bool = False
+
+
+def read(declared: Mapping[str, Parameter], given: Mapping[str, str]) -> dict[str, Any]:
+    """The values of those that are given."""
+    if len(set(given)) < len(given):
+        raise BadInput("give each parameter once")
+    values = {}
+    for name, text in given.items():
+        if name not in declared:
+            raise BadInput(f"this cannot be filtered by {name!r:.60}: use {', '.join(declared)}")
+        try:
+            values[name] = declared[name].read(text)
+        except (ValueError, msgspec.DecodeError) as error:
+            raise BadInput(f"{text!r:.60} is not a value of {name}: {error}") from None
+    return values
+
+
+def for_row(partitions: int) -> dict[str, Parameter]:
+    return {"min_position": _position(partitions)}
+
+
+def for_following(table: Table[Any], partitions: int) -> dict[str, Parameter]:
+    return columns(table) | for_row(partitions)
+
+
+def for_page(table: Table[Any], partitions: int) -> dict[str, Parameter]:
+    cursor = _text(
+        f"({cursors.pattern(table)})?",
+        lambda text: cursors.decode(table, text) if text else None,
+        "it is not the `next` of an earlier page of this table",
+    )
+    paging = {"limit": _LIMIT, "cursor": cursor._replace(description="The previous page's `next`.")}
+    return (FIT_REQUEST if table.arguments else {}) | for_following(table, partitions) | paging
+
+
+def columns(table: Table[Any]) -> dict[str, Parameter]:
+    return {name: _column(kind) for name, kind in table.filters.items()}
+
+
+def _column(kind: Any) -> Parameter:
+    kinds = get_args(kind)
+    if NoneType not in kinds:
+        return _one_of({one: one for one in kinds}) if kinds else _BY_TYPE[kind]
+    some = _column(kinds[0])
+    nothing = [""] if kinds[0] is str else ["", "null"]  # No name is empty, but one may be "null".
+    return Parameter(
+        some.schema if kinds[0] is str else {"anyOf": [some.schema, {"enum": nothing}]},
+        lambda text: None if text in nothing else some.read(text),
+        f"{some.description} An empty value asks for null.".lstrip(),
+    )
+
+
+def _text(pattern: str, parse: Callable[[str], Any], complaint: str) -> Parameter:
+    def read_matching(text: str) -> Any:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(complaint)
+        return parse(text)
+
+    return Parameter({"type": "string", "pattern": f"^({pattern})$"}, read_matching)
+
+
+def _one_of(values: Mapping[str, Any]) -> Parameter:
+    def look_up(text: str) -> Any:
+        if text not in values:
+            raise ValueError(f"use {', '.join(values)}")
+        return values[text]
+
+    return Parameter({"type": "string", "enum": list(values)}, look_up)
+
+
+def _number(text: str) -> int | float:
+    if not re.fullmatch(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?", text):
+        raise ValueError("it is not a number")
+    number: int | float = msgspec.json.decode(text)
+    return number
+
+
+def _integer(text: str) -> int:
+    if (number := _number(text)) % 1:
+        raise ValueError("it is not a whole number")
+    return int(number)
+
+
+def _time(text: str) -> datetime:
+    if re.fullmatch(_TIME, text):
+        return datetime.fromisoformat(text.upper())
+    if re.fullmatch(_TIME, f"{text}Z"):
+        raise ValueError("it has no zone: add Z or an offset such as %2B02:00")
+    if ":" in text or not 0 <= _number(text) <= _LAST_SECOND:
+        raise ValueError("write it like 2026-09-15T09:00:00Z, or as seconds since the epoch")
+    return as_datetime(micros(text))
+
+
+def _micros(text: str) -> int:
+    return (_time(text) - datetime.fromtimestamp(0, UTC)) // timedelta(microseconds=1)
+
+
+def _limit(text: str) -> int:
+    if not 1 <= (limit := _integer(text) if text else DEFAULT_LIMIT) <= MAX_LIMIT:
+        raise ValueError(f"it must be from 1 to {MAX_LIMIT}")
+    return limit
+
+
+def _position(partitions: int) -> Parameter:
+    part = f"(topology|{'|'.join(map(str, range(partitions)))}):[0-9]{{1,19}}"
+    position = _text(
+        f"({part})?(,({part})?)*",
+        Position.parse,
+        f"it is not a position such as 0:12,topology:2, or is from another log than this one, "
+        f"which has {partitions} partitions",
+    )
+    waits = f"A producer's position. Waits up to {WAIT_SECONDS} s until it is folded."
+    return position._replace(description=waits)
+
+
+_TIME_SCHEMA: Final = {
+    "anyOf": [
+        {"type": "string", "pattern": f"^({_TIME})$", "examples": ["2026-09-15T09:00:00Z"]},
+        {"type": "number", "minimum": 0, "maximum": _LAST_SECOND},
+    ]
+}
+_BOOLEAN: Final = _one_of(_TRUTHS)
+_BY_TYPE: Final[Mapping[type, Parameter]] = {
+    str: Parameter({"type": "string"}, str),
+    int: Parameter({"type": "integer"}, _integer),
+    float: Parameter({"type": "number"}, _number),
+    bool: _BOOLEAN._replace(schema={"anyOf": [{"type": "boolean"}, _BOOLEAN.schema]}),
+    datetime: Parameter(_TIME_SCHEMA, _time, "A time with its zone, or seconds since the epoch."),
+}
+_LIMIT: Final = Parameter(
+    {
+        "anyOf": [{"type": "integer", "minimum": 1, "maximum": MAX_LIMIT}, {"const": ""}],
+        "default": DEFAULT_LIMIT,
+    },
+    _limit,
+)
+_NAME: Final = {"type": "string", "minLength": 1}
+FIT_REQUEST: Final = {
+    "account": Parameter(_NAME, str, "Whose request it is.", required=True),
+    "partition": Parameter(_NAME, str, "The cluster partition.", required=True),
+    "need": Parameter(
+        {"type": "string", "pattern": f"^{NEED}$", "not": {"pattern": REPEATED_NEED}},
+        parse_need,
+        "Such as cpu=8,mem=16G, with each resource once.",
+        required=True,
+    ),
+    "at": Parameter(_TIME_SCHEMA, _micros, "When reservations are judged. The default is now."),
+}
