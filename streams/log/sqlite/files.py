@@ -40,6 +40,7 @@ def is_closed_in_wal_mode(path: Path) -> bool:
     """Then SQLite reads it only by making files beside it, which can shut its owner out."""
     if _beside(path, "-wal").exists():
         return False
+    # Closing drops all this process's locks on the file, so none of its threads may be writing.
     with path.open("rb") as file:
         return file.read(20)[18:] == _WAL_VERSIONS
 
