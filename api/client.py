@@ -13,7 +13,8 @@ import aiohttp
 import msgspec
 from yarl import URL
 
-from resledger.api.access import authorization, is_loopback
+from resledger.api import tls
+from resledger.api.access import authorization
 from resledger.api.models import (
     MAX_LIMIT,
     NO_SUCH_ROW,
@@ -45,22 +46,41 @@ class Client:
     """Asks any one worker. Use it in `async with`.
 
     While the service answers 503 it asks again, for up to `patience` seconds, and then raises
-    `Unavailable`. The token defaults to RESLEDGER_TOKEN.
+    `Unavailable`. The token defaults to RESLEDGER_TOKEN, and `ca_file`, the authority to trust,
+    to RESLEDGER_TLS_CA_FILE. Beyond loopback the token is sent only to an https:// address,
+    unless `no_tls` or RESLEDGER_NO_TLS says that the network is private.
     """
 
-    def __init__(self, url: str, *, token: str | None = None, patience: float = 30) -> None:
+    def __init__(
+        self,
+        url: str,
+        *,
+        token: str | None = None,
+        patience: float = 30,
+        ca_file: str | os.PathLike[str] | None = None,
+        no_tls: bool = False,
+    ) -> None:
         try:
             self._url = str(URL(url)).rstrip("/")
         except ValueError as error:
             raise BadInput(f"{url} is not a service's address: {error}") from None
         self._headers = authorization(token or api_token())
+        if self._headers and not (no_tls or tls.is_waived() or tls.is_private(self._url)):
+            raise BadInput(
+                f"the token would cross the network to {self._url} in the clear: use https://, "
+                "or set RESLEDGER_NO_TLS=1 if that network is private"
+            )
+        self._tls = tls.client_context(ca_file)
         self._patience = patience
         self._session: aiohttp.ClientSession
 
     async def __aenter__(self) -> Self:
         timeout = aiohttp.ClientTimeout(sock_connect=_SILENCE_SECONDS, sock_read=_SILENCE_SECONDS)
         self._session = aiohttp.ClientSession(
-            timeout=timeout, headers=self._headers, read_bufsize=_LONGEST_ROW
+            connector=aiohttp.TCPConnector(ssl=self._tls),
+            timeout=timeout,
+            headers=self._headers,
+            read_bufsize=_LONGEST_ROW,
         )
         return self
 
@@ -76,7 +96,7 @@ class Client:
         catalog: Catalog = await self._get(["tables"], {}, Catalog)
         address = parse_log(catalog.log)
         # A path on another machine may be another file here, and credentials go only where asked.
-        elsewhere = isinstance(address, Embedded) and not is_loopback(URL(self._url).host)
+        elsewhere = isinstance(address, Embedded) and not tls.is_loopback(URL(self._url).host)
         if elsewhere or (isinstance(address, Kafka) and os.environ.get("RESLEDGER_KAFKA_USERNAME")):
             raise BadInput(f"this needs the service's log: ask again with --from {address}")
         return address
@@ -197,7 +217,8 @@ class Client:
         try:
             yield
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise LedgerError(f"no answer from {self._url}: {str(error) or 'timed out'}") from None
+            cause = tls.explain(error, self._url) or str(error) or "timed out"
+            raise LedgerError(f"no answer from {self._url}: {cause}") from None
         except msgspec.DecodeError:
             raise LedgerError(f"{self._url} does not answer as a resledger worker does") from None
 

@@ -8,6 +8,8 @@ from typing import Annotated, Any, Final, Generic, TypeVar, cast
 import aiohttp
 import msgspec
 
+from resledger.api import tls
+from resledger.api.access import Access
 from resledger.api.models import MAX_LIMIT, Problem
 from resledger.projections.tables.catalog import TABLES
 from resledger.projections.tables.fit import FIT, NoSuchPartition
@@ -41,9 +43,10 @@ class Selection(msgspec.Struct, Generic[S]):
 
 
 class ScatterGather:
-    def __init__(self, owned: OwnedShards, peers: aiohttp.ClientSession) -> None:
+    def __init__(self, owned: OwnedShards, peers: aiohttp.ClientSession, access: Access) -> None:
         self._owned = owned
         self._peers = peers
+        self._access = access
 
     async def answer(self, query: Query[R], at_least: Position) -> tuple[list[R], Position]:
         owned, partitions = self._owned, self._owned.log.partitions
@@ -93,6 +96,11 @@ class ScatterGather:
         return msgspec.json.encode(await self._select_here(query, asked.wanted))
 
     async def _ask(self, url: str, query: Query[R], wanted: dict[int, int]) -> Selection[Any]:
+        if not self._access.may_call(url):
+            raise Unavailable(
+                f"the worker at {url} has no TLS, so this one will not send it the token: "
+                "give all workers a certificate, or all --no-tls"
+            )
         table, shape = query.table, cast(Any, Selection)
         asked = PeerRequest(
             table.name, dict(query.where), query.after, query.limit, query.arguments, wanted
@@ -112,8 +120,10 @@ class ScatterGather:
             selection: Selection[Any] = msgspec.json.decode(
                 body, type=shape[table.partial or table.row]
             )
-        except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError):
+        except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError) as error:
+            cause = isinstance(error, aiohttp.ClientSSLError) and tls.explain(error, url)
             raise Unavailable(
                 f"the worker at {url}, which owns partition {max(wanted)}, does not answer"
+                + (f": {cause}" if cause else "")
             ) from None
         return selection

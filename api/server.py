@@ -44,12 +44,13 @@ _PAGE: Final = (Path(__file__).parent / "page" / "index.html").resolve().parent
 def add_routes(application: web.Application, owned: OwnedShards, access: Access) -> None:
     async def with_peers(_: web.Application) -> AsyncIterator[None]:
         timeout = aiohttp.ClientTimeout(total=2 * WAIT_SECONDS)
-        connector = aiohttp.TCPConnector(limit=0)  # Requests that wait must not block the rest.
+        # No limit, because requests that wait must not block the rest.
+        connector = aiohttp.TCPConnector(limit=0, ssl=access.calling)
         session = aiohttp.ClientSession(
             timeout=timeout, connector=connector, headers=authorization(access.token)
         )
         async with session as peers:
-            application[_GATHERER] = ScatterGather(owned, peers)
+            application[_GATHERER] = ScatterGather(owned, peers, access)
             application[_FOLLOWERS] = Followers(application[_GATHERER])
             yield
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from resledger.api.client import Client
 
 query_source: Final = options.from_option(
-    parse_address, f"A running worker's http:// address, {options.SOURCES}."
+    parse_address, f"A running worker's http(s):// address, {options.SOURCES}."
 )
 
 

@@ -49,13 +49,16 @@ logger = logging.getLogger(__name__)
 @click.option(
     "--no-auth", is_flag=True, help="Serve anyone who can connect, without RESLEDGER_TOKEN."
 )
+@click.option("--no-tls", is_flag=True, help="Let the token cross a private network in plain HTTP.")
 @options.partitions_option
 @click.option("--verbose", is_flag=True, help="Also log what Faust and the Kafka client do.")
 def worker(address: LogAddress, partitions: int | None, verbose: bool, **settings: Any) -> None:
     """Fold a log and serve the table API.
 
     On Kafka, start more workers on the same namespace to share its partitions.
-    Any --host but loopback needs a bearer token, in RESLEDGER_TOKEN or RESLEDGER_TOKEN_FILE.
+    Any --host but loopback needs a bearer token, in RESLEDGER_TOKEN or RESLEDGER_TOKEN_FILE,
+    and a certificate, in RESLEDGER_TLS_CERT_FILE and RESLEDGER_TLS_KEY_FILE. Other workers'
+    certificates are checked against RESLEDGER_TLS_CA_FILE, or else the system's authorities.
 
     \b
     Examples:
@@ -76,8 +79,11 @@ async def _run(address: LogAddress, partitions: int | None, asked: dict[str, Any
     from resledger.streams.worker.embedded import run_alone
     from resledger.streams.worker.run import Settings, claim_port
 
-    access = Access.for_host(asked["host"], api_token(), asked.pop("no_auth"))
-    settings = Settings(**{**asked, "port": claim_port(asked["host"], asked["port"])})
+    access = Access.for_host(asked["host"], api_token(), asked.pop("no_auth"), asked.pop("no_tls"))
+    if asked["advertise"]:
+        access.check_advertised(asked["advertise"])
+    port = claim_port(asked["host"], asked["port"])
+    settings = Settings(**{**asked, "port": port}, tls=access.serving)
     run = run_alone
     if isinstance(address, Kafka):
         from resledger.streams.worker.faust_app import run_in_group as run

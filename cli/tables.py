@@ -52,7 +52,9 @@ def table_command(table: Table[Any], summary: str, *filters: str) -> click.Comma
         elif is_live(address, moment) and form != "csv":
             asyncio.run(_watch(address, table, where, form))
         else:
-            raise click.UsageError("--watch needs a worker's http:// address, and no --at or CSV")
+            raise click.UsageError(
+                "--watch needs a worker's http(s):// address, and no --at or CSV"
+            )
 
     examples = (
         f"\b\nExamples:\n  resledger {table.name} --from http://127.0.0.1:6066\n"

@@ -10,7 +10,9 @@ COPY --from=build /opt/resledger /opt/resledger
 ENV PATH=/opt/resledger/bin:$PATH
 USER 65534:65534
 EXPOSE 6066
-HEALTHCHECK CMD ["python", "-c", "import urllib.request as r; r.urlopen('http://127.0.0.1:6066/healthz')"]
+# The certificate does not name 127.0.0.1, and the probe sends no secret, so it is not verified.
+HEALTHCHECK CMD ["python", "-c", "import os, ssl, urllib.request as r; r.urlopen(('https' if os.getenv('RESLEDGER_TLS_CERT_FILE') else 'http') + '://127.0.0.1:6066/healthz', context=ssl._create_unverified_context())"]
 ENTRYPOINT ["resledger"]
-# Needs RESLEDGER_FROM, and RESLEDGER_TOKEN or RESLEDGER_TOKEN_FILE.
+# Needs RESLEDGER_FROM, RESLEDGER_TOKEN or RESLEDGER_TOKEN_FILE, and either
+# RESLEDGER_TLS_CERT_FILE with RESLEDGER_TLS_KEY_FILE, or RESLEDGER_NO_TLS=1.
 CMD ["worker", "--host", "0.0.0.0"]

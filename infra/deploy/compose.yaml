@@ -9,6 +9,7 @@ x-worker: &worker
   environment:
     RESLEDGER_FROM: kafka://kafka:19092/cluster
     RESLEDGER_TOKEN: ${RESLEDGER_TOKEN:?choose a token of 16 characters or more}
+    RESLEDGER_NO_TLS: "1"  # The workers' network does not leave this machine.
   depends_on:
     kafka:
       condition: service_healthy

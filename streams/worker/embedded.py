@@ -32,7 +32,7 @@ async def run_alone(
             await work(owned, owned.fold, committer, settings)
 
     try:
-        await web.TCPSite(runner, settings.host, settings.port).start()
+        await web.TCPSite(runner, settings.host, settings.port, ssl_context=settings.tls).start()
         await race(serve(), stop.wait())
         await committer.commit()
     finally:
