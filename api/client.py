@@ -13,7 +13,8 @@ import aiohttp
 import msgspec
 from yarl import URL
 
-from resledger.api.access import authorization, is_loopback
+from resledger.api import tls
+from resledger.api.access import authorization
 from resledger.api.models import (
     MAX_LIMIT,
     NO_SUCH_ROW,
@@ -24,7 +25,7 @@ from resledger.api.models import (
     TableInfo,
     Update,
 )
-from resledger.projections.tables.fit import FIT
+from resledger.projections.tables.fit import FIT, parse_need
 from resledger.projections.tables.query import R, Table
 from resledger.schemas.errors import BadInput, LedgerError, Unavailable
 from resledger.schemas.position import Position
@@ -45,22 +46,41 @@ class Client:
     """Asks any one worker. Use it in `async with`.
 
     While the service answers 503 it asks again, for up to `patience` seconds, and then raises
-    `Unavailable`. The token defaults to RESLEDGER_TOKEN.
+    `Unavailable`. The token defaults to RESLEDGER_TOKEN, and `ca_file`, the authority to trust,
+    to RESLEDGER_TLS_CA_FILE. Beyond loopback the token is sent only to an https:// address,
+    unless `no_tls` or RESLEDGER_NO_TLS says that the network is private.
     """
 
-    def __init__(self, url: str, *, token: str | None = None, patience: float = 30) -> None:
+    def __init__(
+        self,
+        url: str,
+        *,
+        token: str | None = None,
+        patience: float = 30,
+        ca_file: str | os.PathLike[str] | None = None,
+        no_tls: bool = False,
+    ) -> None:
         try:
             self._url = str(URL(url)).rstrip("/")
         except ValueError as error:
             raise BadInput(f"{url} is not a service's address: {error}") from None
         self._headers = authorization(token or api_token())
+        if self._headers and not (no_tls or tls.is_waived() or tls.is_private(self._url)):
+            raise BadInput(
+                f"the token would cross the network to {self._url} in the clear: use https://, "
+                "or set RESLEDGER_NO_TLS=1 if that network is private"
+            )
+        self._tls = tls.client_context(ca_file)
         self._patience = patience
         self._session: aiohttp.ClientSession
 
     async def __aenter__(self) -> Self:
         timeout = aiohttp.ClientTimeout(sock_connect=_SILENCE_SECONDS, sock_read=_SILENCE_SECONDS)
         self._session = aiohttp.ClientSession(
-            timeout=timeout, headers=self._headers, read_bufsize=_LONGEST_ROW
+            connector=aiohttp.TCPConnector(ssl=self._tls),
+            timeout=timeout,
+            headers=self._headers,
+            read_bufsize=_LONGEST_ROW,
         )
         return self
 
@@ -76,7 +96,7 @@ class Client:
         catalog: Catalog = await self._get(["tables"], {}, Catalog)
         address = parse_log(catalog.log)
         # A path on another machine may be another file here, and credentials go only where asked.
-        elsewhere = isinstance(address, Embedded) and not is_loopback(URL(self._url).host)
+        elsewhere = isinstance(address, Embedded) and not tls.is_loopback(URL(self._url).host)
         if elsewhere or (isinstance(address, Kafka) and os.environ.get("RESLEDGER_KAFKA_USERNAME")):
             raise BadInput(f"this needs the service's log: ask again with --from {address}")
         return address
@@ -92,13 +112,19 @@ class Client:
     ) -> list[FitRow]:
         """A row for each known worker of the partition. `at` says which reservations hold."""
         spelt = ",".join(f"{resource}={amount}" for resource, amount in need.items())
-        asked: dict[str, Any] = {"account": account, "partition": partition, "need": spelt}
-        return await self.rows(FIT, min_position=min_position, at=at, **asked)
+        if parse_need(spelt).keys() != need.keys():
+            raise BadInput(f"fit cannot ask for a resource with such a name: {list(need)!r:.60}")
+        asked = {"account": account, "partition": partition, "need": spelt, **_given(at=at)}
+        return await self.rows(FIT, min_position=min_position, **asked)
 
     async def rows(
         self, table: Table[R], *, min_position: Position | str | None = None, **where: object
     ) -> list[R]:
-        """All the rows that have these values, in key order, however many pages that takes."""
+        """All the rows that have these values, in key order, however many pages that takes.
+
+        A value of None asks for the rows in which that column is None.
+        """
+        _check(table, where)
         rows: list[R] = []
         cursor = None
         while True:
@@ -118,7 +144,8 @@ class Client:
         min_position: Position | str | None = None,
         **where: object,
     ) -> Page[R]:
-        parameters = {**where, "limit": limit, "cursor": cursor, "min_position": min_position}
+        _check(table, where)
+        parameters = where | _given(limit=limit, cursor=cursor, min_position=min_position)
         shape: Any = Page
         path: list[object] = [table.name] if table.arguments else ["tables", table.name]
         page: Page[R] = await self._get(path, parameters, shape[table.row])
@@ -129,7 +156,8 @@ class Client:
     ) -> R | None:
         """The row with this key, or None if there is none."""
         shape: Any = Lookup
-        parameters = {"min_position": min_position}
+        _check(table, dict(zip(table.key, key)))
+        parameters = _given(min_position=min_position)
         try:
             found: Lookup[R] = await self._get(
                 ["tables", table.name, *key], parameters, shape[table.row]
@@ -142,7 +170,8 @@ class Client:
         self, table: Table[R], *, min_position: Position | str | None = None, **where: object
     ) -> AsyncIterator[Update[R]]:
         """All the matching rows, and then each change to them, for as long as the worker runs."""
-        url = self._address(["follow", table.name], {**where, "min_position": min_position})
+        _check(table, where)
+        url = self._address(["follow", table.name], where | _given(min_position=min_position))
         update, kind, first = Update[R]([], [], ""), b"", True
         with self._plain_errors():
             async with await self._open(url) as response:
@@ -153,9 +182,7 @@ class Client:
                     elif field == b"data" and kind == b"row":
                         update.rows.append(msgspec.json.decode(value, type=table.row))
                     elif field == b"data" and kind == b"deleted":
-                        update.deleted.append(
-                            tuple(map(table.parse, table.key, msgspec.json.decode(value)))
-                        )
+                        update.deleted.append(table.parse_key(msgspec.json.decode(value)))
                     elif field == b"data" and kind == b"position":
                         update.position = msgspec.json.decode(value)
                         if first or update.rows or update.deleted:
@@ -165,7 +192,7 @@ class Client:
 
     def _address(self, path: list[object], parameters: Mapping[str, object]) -> URL:
         parts = "".join(f"/{quote(_text(part), safe='')}" for part in path)
-        query = {name: _text(value) for name, value in parameters.items() if value is not None}
+        query = {name: _text(value) for name, value in parameters.items()}
         return URL(f"{self._url}/v1{parts}", encoded=True).with_query(query)
 
     async def _get(self, path: list[object], parameters: Mapping[str, object], shape: Any) -> Any:
@@ -190,12 +217,26 @@ class Client:
         try:
             yield
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise LedgerError(f"no answer from {self._url}: {str(error) or 'timed out'}") from None
+            cause = tls.explain(error, self._url) or str(error) or "timed out"
+            raise LedgerError(f"no answer from {self._url}: {cause}") from None
         except msgspec.DecodeError:
             raise LedgerError(f"{self._url} does not answer as a resledger worker does") from None
 
 
+def _given(**options: object) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _check(table: Table[Any], where: Mapping[str, object]) -> None:
+    """Refuse what a `Ledger` would, before it turns into text that means something else."""
+    for column, value in where.items():
+        if not (table.arguments and column in table.arguments.__annotations__):
+            table.parse(column, str(value) if type(value) is int else value)
+
+
 def _text(value: object) -> str:
+    if value is None:
+        return ""
     if isinstance(value, bool):
         return str(value).lower()
     return str(value if isinstance(value, Position) else msgspec.to_builtins(value))
