@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import ssl
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -30,11 +31,13 @@ class Settings:
     checkpoint_seconds: float
     round_seconds: float | None
     session_seconds: float
+    tls: ssl.SSLContext | None = None  # For serving.
 
     @property
     def url(self) -> str:
         host = socket.getfqdn() if self.host in ("0.0.0.0", "::") else self.host
-        return self.advertise or str(URL.build(scheme="http", host=host, port=self.port))
+        scheme = "https" if self.tls else "http"
+        return self.advertise or str(URL.build(scheme=scheme, host=host, port=self.port))
 
 
 def claim_port(host: str, port: int) -> int:
