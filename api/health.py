@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Final, get_args
 
@@ -17,6 +17,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from resledger.schemas.errors import LedgerError, Reason, Unavailable
+from resledger.schemas.position import TOPOLOGY, Position
 from resledger.schemas.times import SECOND, now
 from resledger.streams.worker.owned_shards import OwnedShards
 
@@ -37,12 +38,12 @@ def routes(owned: OwnedShards) -> list[web.RouteDef]:
         return web.Response(text="ready\n")
 
     async def metrics(request: web.Request) -> web.Response:
-        ends: Mapping[int, int] = {}
+        ends = readable = Position()
         with suppress(TimeoutError, LedgerError):  # The rest matter most when Kafka is away.
-            ends = await asyncio.wait_for(owned.log.ends(), _LAG_SECONDS)
+            ends, readable = await asyncio.wait_for(owned.extent(), _LAG_SECONDS)
         registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        registry.register(_Metrics(owned, ends))
+        registry.register(_Metrics(owned, ends, readable))
         headers = {"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
         return web.Response(body=generate_latest(registry), headers=headers)
 
@@ -54,9 +55,10 @@ def _obstacle(owned: OwnedShards) -> str | None:
 
 
 class _Metrics(Collector):
-    def __init__(self, owned: OwnedShards, ends: Mapping[int, int]) -> None:
+    def __init__(self, owned: OwnedShards, ends: Position, readable: Position) -> None:
         self._owned = owned
         self._ends = ends
+        self._readable = readable
 
     def collect(self) -> Iterator[Metric]:
         owned = self._owned
@@ -69,6 +71,13 @@ class _Metrics(Collector):
                 [str(shard.partition)], max(0, self._ends[shard.partition] - shard.offset)
             )
         yield lag
+        if self._ends:
+            mine = [TOPOLOGY, *owned.held]
+            yield GaugeMetricFamily(
+                "resledger_held_back_records",
+                "Records that cannot be read until a producer's open transaction ends.",
+                sum(max(0, self._ends[p] - self._readable[p]) for p in mine),
+            )
         events = CounterMetricFamily("resledger_events", "Events, by outcome.", labels=["outcome"])
         ignored = CounterMetricFamily(
             "resledger_amounts_ignored",

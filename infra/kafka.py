@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Final, Self
+from typing import Final, NamedTuple, Self
 
 import platformdirs
 
@@ -67,6 +67,18 @@ def _run(command: list[str], folder: str | None = None) -> str:
     return done.stdout + done.stderr
 
 
+class Node(NamedTuple):
+    """A broker's place in a cluster whose every node is also a controller."""
+
+    cluster_id: str
+    number: int  # From 1.
+    controller_ports: Sequence[int]
+
+
+def new_cluster_id() -> str:
+    return uuid.uuid4().hex[:21] + "A"
+
+
 class LocalKafka:
     """A broker that keeps its data in `folder`, and finds it there when started again.
 
@@ -79,12 +91,16 @@ class LocalKafka:
         port: int = 0,
         settings: Mapping[str, str] | None = None,
         format_options: Sequence[str] = (),
+        java_options: Sequence[str] = (),
+        node: Node | None = None,
     ) -> None:
         self.port = port or free_port()
         self.server = f"127.0.0.1:{self.port}"
         self._folder = folder.absolute()
         self._settings = settings or {}
         self._format_options = format_options
+        self._java_options = java_options
+        self._node = node
         self._process: subprocess.Popen[bytes] | None = None
 
     def __enter__(self) -> Self:
@@ -100,11 +116,13 @@ class LocalKafka:
         except OSError:
             raise BrokerError(f"cannot listen on port {self.port}: choose another") from None
         java = ["java", "-Xmx1g", "-XX:+UseSerialGC", "-cp", f"{find_kafka()}/*"]
+        java += self._java_options
+        node = self._node or Node(new_cluster_id(), 1, [free_port()])
         self._folder.mkdir(parents=True, exist_ok=True)
         properties = self._folder / "server.properties"
-        properties.write_text(self._properties(), "ascii")
+        properties.write_text(self._properties(node), "ascii")
         if not (self._folder / "data" / "meta.properties").exists():
-            storage = ["kafka.tools.StorageTool", "format", "-t", uuid.uuid4().hex[:21] + "A"]
+            storage = ["kafka.tools.StorageTool", "format", "-t", node.cluster_id]
             _run([*java, *storage, "-c", properties.name, *self._format_options], str(self._folder))
         with (self._folder / "broker.log").open("wb") as log:
             self._process = subprocess.Popen(
@@ -127,6 +145,10 @@ class LocalKafka:
             self._process.wait()
         raise BrokerError(f"Kafka stopped: see {self._folder / 'broker.log'}")
 
+    def send_signal(self, number: int) -> None:
+        if self._process:
+            self._process.send_signal(number)
+
     def stop(self) -> None:
         if process := self._process:
             process.terminate()
@@ -143,14 +165,17 @@ class LocalKafka:
                 raise BrokerError(f"Kafka did not start. Its log ends:\n{tail}")
             time.sleep(0.1)
 
-    def _properties(self) -> str:
-        controller = f"127.0.0.1:{free_port()}"
+    def _properties(self, node: Node) -> str:
+        controllers = [f"127.0.0.1:{port}" for port in node.controller_ports]
+        controller = controllers[node.number - 1]
         listeners = f"PLAINTEXT://{self.server}", self._settings.get("listeners")
         settings = {
             "process.roles": "broker,controller",
-            "node.id": "1",
+            "node.id": str(node.number),
             "controller.listener.names": "CONTROLLER",
-            "controller.quorum.voters": f"1@{controller}",
+            "controller.quorum.voters": ",".join(
+                f"{n}@{at}" for n, at in enumerate(controllers, 1)
+            ),
             "log.dirs": "data",
             "offsets.topic.replication.factor": "1",
             "offsets.topic.num.partitions": "1",

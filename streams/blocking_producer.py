@@ -10,10 +10,11 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, Final, Self
 
-from resledger.schemas.errors import BufferFull, LedgerError
+from resledger.schemas.errors import BufferFull, LedgerError, Unreachable
 from resledger.schemas.events import Event
 from resledger.schemas.position import Position
 from resledger.streams.log.address import parse_log
+from resledger.streams.log.kafka.errors import Refused
 from resledger.streams.log.open import open_log
 from resledger.streams.log.protocol import Log, Message
 from resledger.streams.producer import encode
@@ -127,10 +128,20 @@ class BlockingProducer:
                 if not opened.done():
                     opened.set_exception(error)
                     return
-                if self._failure is None:
-                    logger.warning("Cannot write to %s, and will retry: %s", self._address, error)
-                self._failure = error
-                await asyncio.sleep(_RETRY_SECONDS)
+                await self._rest_after(error)
+
+    async def _rest_after(self, error: Exception) -> None:
+        if self._failure is None:
+            logger.warning("Cannot write to %s, and will retry: %s", self._address, error)
+        self._failure = error
+        await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _append(self, log: Log, messages: list[Message]) -> Position:
+        while True:
+            try:
+                return await log.append(messages)
+            except (Unreachable, Refused) as error:  # Opened again, it would repeat what is stored.
+                await self._rest_after(error)
 
     async def _send(self, log: Log) -> None:
         while not self._closed or self._buffer:
@@ -141,7 +152,7 @@ class BlockingProducer:
                 if not self._closed:
                     await self._filled.wait()
                 continue
-            position, size = await log.append(messages), _size(messages)
+            position, size = await self._append(log, messages), _size(messages)
             with self._changed:
                 del self._buffer[: len(messages)]
                 self._bytes, self._stored = self._bytes - size, self._stored + len(messages)

@@ -50,6 +50,7 @@ class Producer:
 
         If any is invalid, this raises `InvalidEvent` and appends none. Pass the result as a
         query's `min_position` to see these events, and all that this producer sent before them.
+        After any other failure on Kafka, publish the same events again: none is stored twice.
         """
         if self._log is None:
             raise LedgerError("the producer is not open: use `async with Producer(...)`")

@@ -14,15 +14,18 @@ from tempfile import TemporaryDirectory
 from typing import Any, Final, cast
 
 import faust
+from aiokafka.errors import KafkaError
 from faust.web.base import BlueprintManager
 
 from resledger.schemas.errors import LedgerError, Unreachable
 from resledger.streams.checkpoints import codec
 from resledger.streams.log.address import Kafka
-from resledger.streams.log.kafka.client import plain_errors, security, with_deadline
+from resledger.streams.log.kafka import topics
+from resledger.streams.log.kafka.client import METADATA_AGE_MS, explain, plain_errors, with_deadline
+from resledger.streams.log.kafka.log import KafkaLog
 from resledger.streams.log.protocol import Storage
 from resledger.streams.util.tasks import race
-from resledger.streams.worker import group
+from resledger.streams.worker import faust_clients, group
 from resledger.streams.worker.backlog import Backlog
 from resledger.streams.worker.commit import Committer
 from resledger.streams.worker.owned_shards import OwnedShards
@@ -54,7 +57,7 @@ class _TableCheckpointStore:
     async def put(self, partition: int, records: Mapping[bytes, bytes | None]) -> None:
         # Each is awaited: with `table[key] = value`, a failed write is only logged.
         for key, value in records.items():
-            async with with_deadline(self._address):
+            async with with_deadline(self._address, "Write"):
                 await asyncio.shield(self._table.send_changelog(partition, key, value))
 
 
@@ -156,24 +159,12 @@ class _GroupMember:
             self.failed.set_exception(error)
 
 
-def _credentials() -> Any:
-    options = security()
-    if "sasl_mechanism" in options:
-        return faust.SASLCredentials(
-            username=options["sasl_plain_username"],
-            password=options["sasl_plain_password"],
-            mechanism=options["sasl_mechanism"],
-            ssl_context=options["ssl_context"],
-        )
-    return faust.SSLCredentials(options["ssl_context"]) if options["ssl_context"] else None
-
-
 def _create_app(address: Kafka, partitions: int, settings: Settings, scratch: str) -> Any:
     app = faust.App(
         address.topic("workers"),
         broker=[f"kafka://{server}" for server in address.servers],
         broker_client_id=f"resledger-{uuid.uuid4().hex[:12]}",
-        broker_credentials=_credentials(),
+        broker_credentials=faust_clients.credentials(),
         store="memory://",
         key_serializer="raw",
         value_serializer="raw",
@@ -188,10 +179,14 @@ def _create_app(address: Kafka, partitions: int, settings: Settings, scratch: st
         # A spare worker has nothing to poll, and would leave the group for that.
         broker_max_poll_interval=_TEN_YEARS,
         producer_request_timeout=60,
+        consumer_metadata_max_age_ms=METADATA_AGE_MS,
+        producer_metadata_max_age_ms=METADATA_AGE_MS,
+        web_ssl_context=settings.tls,
         web_bind=settings.host,
         web_port=settings.port,
         canonical_url=settings.url,
     )
+    faust_clients.install(app)
     app.web.blueprints = BlueprintManager([])  # Faust's own routes would serve the Table to all.
     return app
 
@@ -199,7 +194,10 @@ def _create_app(address: Kafka, partitions: int, settings: Settings, scratch: st
 async def run_in_group(
     storage: Storage, settings: Settings, add_routes: AddRoutes, stop: asyncio.Event
 ) -> None:
-    address, owned = cast(Kafka, storage.log.address), OwnedShards(storage)
+    log = cast(KafkaLog, storage.log)
+    address, owned = cast(Kafka, log.address), OwnedShards(storage, log.extent)
+    async with with_deadline(address):
+        await topics.prepare(address, log.partitions, derived=True)
     owned.lease(0)
     with TemporaryDirectory(prefix="resledger-") as scratch:
         app = _create_app(address, storage.log.partitions, settings, scratch)
@@ -207,9 +205,11 @@ async def run_in_group(
         add_routes(app.web.web_app, owned)
 
         async def run_faust() -> None:
-            with plain_errors(address):
+            with plain_errors(address, "Read"):
                 await app.start()
             await app.wait_until_stopped()
+            if isinstance(app.crash_reason, KafkaError):
+                raise explain(address, app.crash_reason, "Read")
             raise LedgerError(f"Faust stopped: {app.crash_reason!r}")
 
         name, seconds = app.conf.broker_client_id, settings.session_seconds

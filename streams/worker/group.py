@@ -3,21 +3,26 @@
 import asyncio
 import logging
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Final
 
-from aiokafka import AIOKafkaConsumer, TopicPartition
-from aiokafka.errors import GroupAuthorizationFailedError, InvalidSessionTimeoutError, KafkaError
+from aiokafka import TopicPartition
+from aiokafka.errors import InvalidSessionTimeoutError
 
-from resledger.schemas.errors import BadInput, LedgerError, Unreachable
+from resledger.schemas.errors import BadInput, Unreachable
 from resledger.schemas.position import TOPOLOGY
 from resledger.streams.log.address import Kafka
 from resledger.streams.log.kafka import topics
-from resledger.streams.log.kafka.client import client_options, stop_client, with_deadline
+from resledger.streams.log.kafka.admin import admin_client, members
+from resledger.streams.log.kafka.client import open_consumer, plain_errors, with_deadline
+from resledger.streams.log.kafka.errors import Denied, Refused
 from resledger.streams.worker.owned_shards import OwnedShards
 
 logger = logging.getLogger(__name__)
 
+_ASK_SECONDS: Final = 10
+_QUIET_SECONDS: Final = 10
 _CHECK_SECONDS: Final = 10
 _JOIN_SECONDS: Final = 5
 _PROGRESS_SECONDS: Final = 2
@@ -31,22 +36,33 @@ async def keep_lease(
     A worker that was paused or cut off has been replaced, and learns that from Faust too late.
     """
     seconds = session_seconds / 2
-    answering: bool | None = None  # A new broker takes a moment to elect a coordinator.
+    trouble: str | None = None
+    confirmed_at = time.monotonic()
+
+    def report(present: str | None) -> None:
+        nonlocal trouble
+        # A rebalance or an election takes a moment, and is no news.
+        if present != trouble and not (
+            present and time.monotonic() < confirmed_at + _QUIET_SECONDS
+        ):
+            if present:
+                logger.warning("%s. Queries get 503 until that changes.", present)
+            else:
+                logger.info("Kafka confirms that this worker is in its group.")
+            trouble = present
+
     while True:
-        with suppress(KafkaError, OSError, TimeoutError):
-            async with topics.admin_client(address) as admin:
+        with _unless_denied(), suppress(TimeoutError), plain_errors(address):
+            async with admin_client(address) as admin:
                 while True:
                     asked_at = time.monotonic()
-                    members = await asyncio.wait_for(topics.members(admin, address), seconds)
-                    member = client_id in members
+                    async with asyncio.timeout(min(seconds, _ASK_SECONDS)):
+                        member = client_id in await members(admin, address.topic("workers"))
                     owned.lease(asked_at + seconds * member)
-                    if answering is False:
-                        logger.info("Kafka answers again.")
-                    answering = True
+                    confirmed_at = asked_at if member else confirmed_at
+                    report(None if member else "This worker is not in its consumer group")
                     await asyncio.sleep(min(1, seconds / 4) if member else 0.1)
-        if answering:
-            logger.warning("Kafka does not answer. Queries get 503 until it does.")
-            answering = False
+        report("Kafka's group coordinator does not answer")
         await asyncio.sleep(0.5)
 
 
@@ -54,26 +70,22 @@ async def check_admission(owned: OwnedShards, address: Kafka, session_seconds: f
     """Faust waits for ever when the broker refuses it, so a slow start asks the broker again."""
     await asyncio.sleep(_JOIN_SECONDS)
     if not owned.owns(TOPOLOGY):
-        consumer = AIOKafkaConsumer(
-            address.topic("control"),
-            **client_options(address),
-            group_id=address.topic("admission"),
-            session_timeout_ms=round(session_seconds * 1000),
-            enable_auto_commit=False,
-        )
+        group, timeout = address.topic("admission"), round(session_seconds * 1000)
         try:
-            await consumer.start()
-        except InvalidSessionTimeoutError:
-            raise BadInput(
-                f"the broker refuses a --session-timeout of {session_seconds:g} s: it must be from "
-                "the broker's group.min.session.timeout.ms (6 s by default) to its maximum"
-            ) from None
-        except GroupAuthorizationFailedError:
-            raise LedgerError(f"Kafka's ACLs must allow the groups {address.topic('*')}") from None
-        except KafkaError:
+            async with open_consumer(
+                address, address.topic("control"), group_id=group, session_timeout_ms=timeout
+            ):
+                pass
+        except Unreachable:
             pass  # The lease reports an outage.
-        finally:
-            await stop_client(consumer)
+        except Refused as error:
+            if isinstance(error, Denied):
+                raise
+            if InvalidSessionTimeoutError.__name__ in str(error):
+                raise BadInput(
+                    f"the broker refuses a --session-timeout of {session_seconds:g} s: it must be "
+                    "from the broker's group.min.session.timeout.ms (6 s by default) to its maximum"
+                ) from None
     await asyncio.Event().wait()
 
 
@@ -92,19 +104,24 @@ async def show_progress(owned: OwnedShards, address: Kafka) -> None:
     places = {
         partition: TopicPartition(address.topic("events"), partition) for partition in owned.held
     }
-    consumer = AIOKafkaConsumer(
-        **client_options(address), group_id=address.topic("progress"), enable_auto_commit=False
-    )
-    try:
-        async with with_deadline(address):
-            await consumer.start()
+    async with open_consumer(address, group_id=address.topic("progress")) as consumer:
         consumer.assign(list(places.values()))
         consumer.pause(*places.values())
         while True:
             await asyncio.sleep(_PROGRESS_SECONDS)
             position = owned.position
             if offsets := {place: position[p] for p, place in places.items() if owned.owns(p)}:
-                async with with_deadline(address):
-                    await consumer.commit(offsets)
-    finally:
-        await stop_client(consumer)
+                with _unless_denied():
+                    async with with_deadline(address, "Read"):
+                        await consumer.commit(offsets)
+
+
+@contextmanager
+def _unless_denied() -> Iterator[None]:
+    """Pass over a failure of Kafka, unless it is one that only an operator can put right."""
+    try:
+        yield
+    except Denied:
+        raise
+    except (Refused, Unreachable) as error:
+        logger.debug("Passed over: %s.", error)

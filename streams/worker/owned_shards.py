@@ -5,9 +5,11 @@ import logging
 import math
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator, Collection, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Final
+
+from msgspec.structs import replace
 
 from resledger.projections.fold.topology import Topology
 from resledger.projections.shard.shard import Shard, fold_batch
@@ -22,6 +24,7 @@ from resledger.streams.checkpoints.store import CheckpointStore
 from resledger.streams.checkpoints.time_index import TimeIndex
 from resledger.streams.log import schema_registry
 from resledger.streams.log.decode import decode
+from resledger.streams.log.kafka.errors import TooLarge
 from resledger.streams.log.protocol import RecordBatch, Storage
 from resledger.streams.outputs import rejection_message
 from resledger.streams.worker.backlog import Backlog
@@ -29,6 +32,10 @@ from resledger.streams.worker.backlog import Backlog
 logger = logging.getLogger(__name__)
 
 _TURNS_PER_REQUEST: Final = 4  # Of the event loop, from a request's arrival to its answer.
+_KEPT_IF_TOO_LARGE: Final = 16 << 10  # Of a rejected record's key, and of its value.
+
+# Where a log's stored records end, and where those that can be read yet do.
+Extent = Callable[[], Awaitable[tuple[Position, Position]]]
 
 
 @dataclass
@@ -45,8 +52,9 @@ class OwnedShard:
 class OwnedShards:
     """Faust and the embedded worker both drive one of these."""
 
-    def __init__(self, storage: Storage) -> None:
+    def __init__(self, storage: Storage, extent: Extent | None = None) -> None:
         self.log, self.outputs = storage
+        self.extent = extent or self._plain_extent
         self.topology = Topology()
         self.held: dict[int, OwnedShard] = {}
         self.owners: Mapping[int, str] = {}  # The addresses of other workers, by partition.
@@ -83,7 +91,7 @@ class OwnedShards:
         self._announce()
 
     async def adopt(self, partitions: Collection[int], store: CheckpointStore) -> None:
-        ends = await self.log.ends()
+        _, ends = await self.extent()
         async with self.busy:
             self.held = {p: held for p, held in self.held.items() if p in partitions}
             for partition in sorted(partitions):
@@ -103,7 +111,7 @@ class OwnedShards:
     async def check_log(self, ends: Position | None = None) -> None:
         """Stop unless the log still holds the last record that each shard folded."""
         marks = {partition: held.last for partition, held in self.held.items() if held.last}
-        if differing := await codec.foreign(self.log, marks, ends or await self.log.ends()):
+        if differing := await codec.foreign(self.log, marks, ends or (await self.extent())[1]):
             raise LedgerError(
                 f"the state of partition {differing[0]} was made from records that "
                 f"{self.log.address} does not hold: the log was created again or cut short. "
@@ -208,6 +216,10 @@ class OwnedShards:
                 return f"{name} is folded up to offset {reached}, not yet {offset}"
         return None
 
+    async def _plain_extent(self) -> tuple[Position, Position]:
+        ends = await self.log.ends()
+        return ends, ends
+
     def _part(self, partition: int) -> Shard | Topology:
         return self.topology if partition == TOPOLOGY else self.held[partition].shard
 
@@ -216,7 +228,13 @@ class OwnedShards:
         self._advanced = asyncio.Event()
 
     async def _reject(self, decoded: EventBatch) -> None:
-        await self.outputs.emit("rejected", [rejection_message(bad) for bad in decoded.rejected])
+        try:
+            await self.outputs.emit("rejected", [*map(rejection_message, decoded.rejected)])
+        except TooLarge:  # The topic has its broker's limit. The log still has the whole record.
+            for bad in decoded.rejected:
+                key, value = (part and part[:_KEPT_IF_TOO_LARGE] for part in (bad.key, bad.value))
+                cut = replace(bad, key=key, value=value)
+                await self.outputs.emit("rejected", [rejection_message(cut)])
         first = decoded.rejected[0]
         logger.warning(
             "Rejected %d of the %s records, first at partition %s, offset %d: %s.",

@@ -1,98 +1,168 @@
-"""What every Kafka client that we open has in common: credentials, patience and plain errors."""
+"""What every Kafka client that we open has in common: its options, patience and plain errors."""
 
 import asyncio
-import os
-import ssl
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
-from functools import cache
-from typing import Any, Final
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from contextvars import ContextVar
+from typing import Any, Final, TypeVar
 
-from aiokafka.errors import KafkaConnectionError, KafkaError, KafkaTimeoutError
+from aiokafka import AIOKafkaConsumer
+from aiokafka.errors import (
+    ClusterAuthorizationFailedError,
+    GroupAuthorizationFailedError,
+    KafkaError,
+    KafkaTimeoutError,
+    SaslAuthenticationFailed,
+    TopicAuthorizationFailedError,
+    TransactionalIdAuthorizationFailed,
+    UnsupportedSaslMechanismError,
+)
 
-from resledger.schemas.errors import BadInput, LedgerError, Unreachable
+from resledger.schemas.errors import LedgerError, Unreachable
 from resledger.streams.log.address import Kafka
-from resledger.streams.util.secrets import read_secret
+from resledger.streams.log.kafka.connections import Connections, NoServer
+from resledger.streams.log.kafka.errors import Denied, Refused
+from resledger.streams.log.kafka.security import security
+
+T = TypeVar("T")
 
 DEADLINE_SECONDS: Final = 60  # aiokafka retries for ever, and someone should hear of that.
+# A leader that is cut off from its cluster, and not from us, never says that it was replaced.
+METADATA_AGE_MS: Final = 15_000
 
-_MECHANISMS: Final = ("PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512")
-
-
-def client_options(address: Kafka) -> dict[str, Any]:
-    return {"bootstrap_servers": list(address.servers), "client_id": "resledger", **security()}
-
-
-def security() -> dict[str, Any]:
-    """aiokafka's options for TLS and SASL, from the RESLEDGER_KAFKA_* variables."""
-
-    def setting(name: str) -> str | None:
-        return os.environ.get(f"RESLEDGER_KAFKA_{name}") or None
-
-    username, password = setting("USERNAME"), read_secret("RESLEDGER_KAFKA_PASSWORD")
-    mechanism = (setting("MECHANISM") or "SCRAM-SHA-512").upper()
-    files = setting("CA_FILE"), setting("CERT_FILE"), setting("KEY_FILE")
-    # On with any other setting, so that a password is never sent in the clear by oversight.
-    tls = (setting("TLS") or ("on" if username or any(files) else "off")).lower()
-    if tls not in ("on", "off"):
-        raise BadInput("RESLEDGER_KAFKA_TLS must be on or off")
-    if mechanism not in _MECHANISMS:
-        raise BadInput(f"RESLEDGER_KAFKA_MECHANISM must be one of {', '.join(_MECHANISMS)}")
-    if bool(username) != bool(password) or (setting("MECHANISM") and not username):
-        raise BadInput("SASL needs both RESLEDGER_KAFKA_USERNAME and RESLEDGER_KAFKA_PASSWORD")
-    options: dict[str, Any] = {
-        "security_protocol": "SASL_" * bool(username) + ("SSL" if tls == "on" else "PLAINTEXT"),
-        "ssl_context": _tls_context(*files) if tls == "on" else None,
-    }
-    if username:
-        options.update(
-            sasl_mechanism=mechanism, sasl_plain_username=username, sasl_plain_password=password
-        )
-    return options
+_STOP_SECONDS: Final = 2
+_RETRY_SECONDS: Final = 0.2
+_ours: Final = ContextVar("ours", default=False)  # A client's own tasks inherit it.
 
 
-@cache
-def _tls_context(authority: str | None, certificate: str | None, key: str | None) -> ssl.SSLContext:
-    try:
-        context = ssl.create_default_context(cafile=authority)
-        if certificate:
-            context.load_cert_chain(certificate, key, password="")
-    except OSError as error:
-        named = ", ".join(filter(None, (authority, certificate, key)))
-        raise BadInput(f"cannot load Kafka's TLS files ({named}): {error.strerror}") from None
-    return context
+def _is_wanted(_: logging.LogRecord) -> bool:
+    """aiokafka logs each retry as an error. Ours are shown only if its logger is given a level."""
+    return not _ours.get() or logging.getLogger("aiokafka").level != logging.NOTSET
 
 
-async def stop_client(client: Any) -> None:
-    """Without waiting long for a broker that is gone."""
-    with suppress(TimeoutError, KafkaError):
-        await asyncio.wait_for(client.stop(), 2)
+for _name in list(logging.root.manager.loggerDict):
+    if _name.partition(".")[0] == "aiokafka":
+        logging.getLogger(_name).addFilter(_is_wanted)
 
 
-@contextmanager
-def plain_errors(address: Kafka) -> Iterator[None]:
-    try:
-        yield
-    except KafkaConnectionError:
-        secured = security()["security_protocol"] != "PLAINTEXT"
-        raise Unreachable(
-            f"cannot reach Kafka at {','.join(address.servers)}: check the address, that it "
-            + (
-                "is running, its certificate, and the RESLEDGER_KAFKA_* credentials"
-                if secured
-                else "is running (`resledger kafka` starts one), and whether it needs TLS or SASL"
-            )
-        ) from None
-    except KafkaError as error:
-        passing = error.retriable or isinstance(error, KafkaTimeoutError)
-        raise (Unreachable if passing else LedgerError)(f"{address}: {error}") from None
+def new_client(kind: Callable[..., Any], address: Kafka, **options: Any) -> Any:
+    """A producer, consumer or admin client. Call this and start it under `plain_errors`."""
+    client = kind(
+        bootstrap_servers=list(address.servers),
+        client_id="resledger",
+        metadata_max_age_ms=METADATA_AGE_MS,
+        **security(),
+        **options,
+    )
+    Connections.take_over(connections(client))
+    return client
+
+
+def connections(client: Any) -> Any:
+    return getattr(client, "client", None) or client._client
 
 
 @asynccontextmanager
-async def with_deadline(address: Kafka, warning: str = "Check the broker") -> AsyncIterator[None]:
+async def open_consumer(address: Kafka, *topics: str, **options: Any) -> AsyncIterator[Any]:
+    consumer = new_client(AIOKafkaConsumer, address, enable_auto_commit=False, **options)
     try:
-        with plain_errors(address):
+        async with with_deadline(address):
+            if topics:
+                consumer.subscribe(topics)
+            await consumer.start()
+        yield consumer
+    finally:
+        # In a task, because aiokafka's `stop` can both swallow a cancellation and raise its own.
+        stopping = asyncio.ensure_future(consumer.stop())
+        stopping.add_done_callback(ignore_failure)
+        try:
+            await asyncio.wait([stopping], timeout=_STOP_SECONDS)
+        finally:
+            await connections(consumer).close()
+
+
+def ignore_failure(future: asyncio.Future[Any]) -> None:
+    if not future.cancelled():
+        future.exception()
+
+
+def is_passing(error: BaseException | None) -> bool:
+    """Whether trying again may help. aiokafka wraps some such errors in one that says not."""
+    return isinstance(error, KafkaError) and bool(
+        error.retriable or isinstance(error, KafkaTimeoutError) or is_passing(error.__cause__)
+    )
+
+
+def explain(address: Kafka, error: Any, operation: str = "Describe") -> LedgerError:
+    """aiokafka's error in plain words. `operation` is what was being done to a topic."""
+    servers = ",".join(address.servers)
+    match error:
+        case NoServer() if security()["security_protocol"] == "PLAINTEXT":
+            return Unreachable(
+                f"cannot reach Kafka at {servers}: check the address, that it is running "
+                "(`resledger kafka` starts one), and whether it needs TLS or SASL"
+            )
+        case NoServer():
+            return Unreachable(
+                f"cannot reach Kafka at {servers}: check the address, that it is running, "
+                "its certificate, and the RESLEDGER_KAFKA_* credentials"
+            )
+        case SaslAuthenticationFailed():
+            return Unreachable(f"Kafka at {servers} refuses the RESLEDGER_KAFKA_* credentials")
+        case UnsupportedSaslMechanismError():
+            return Unreachable(
+                f"Kafka at {servers} does not offer the SASL mechanism "
+                f"{security()['sasl_mechanism']}: set RESLEDGER_KAFKA_MECHANISM"
+            )
+        case TopicAuthorizationFailedError():
+            named = error.args[0] if error.args else address.topic("*")
+            topics = named if isinstance(named, str) else ", ".join(sorted(named))
+            return Denied(operation, f"the topic {topics}")
+        case GroupAuthorizationFailedError():
+            return Denied("Read", f"the groups {address.topic('*')}")
+        case TransactionalIdAuthorizationFailed():
+            return Denied("Write", f"the transactional ids {address.topic('*')}")
+        case ClusterAuthorizationFailedError():
+            return Denied("Write", f"the topics {address.topic('*')}")
+    if is_passing(error):
+        return Unreachable(f"{address} has lost a broker or a leader ({type(error).__name__})")
+    if type(error) is KafkaError and isinstance(error.__cause__, KafkaError):
+        return explain(address, error.__cause__, operation)
+    return Refused(f"{address}: {error}")
+
+
+@contextmanager
+def plain_errors(address: Kafka, operation: str = "Describe") -> Iterator[None]:
+    token = _ours.set(True)
+    try:
+        yield
+    except KafkaError as error:
+        raise explain(address, error, operation) from None
+    finally:
+        _ours.reset(token)
+
+
+@asynccontextmanager
+async def with_deadline(
+    address: Kafka, operation: str = "Describe", warning: str = "Check its brokers"
+) -> AsyncIterator[None]:
+    try:
+        with plain_errors(address, operation):
             async with asyncio.timeout(DEADLINE_SECONDS):
                 yield
     except TimeoutError:
         raise Unreachable(f"{address} gave no answer in {DEADLINE_SECONDS} s. {warning}") from None
+
+
+async def retrying(attempt: Callable[[], Awaitable[T]]) -> T:
+    """Wait out a broker's death or an election. The caller sets the deadline."""
+    while True:
+        try:
+            return await attempt()
+        except TimeoutError:  # aiokafka's own. A deadline arrives as a cancellation.
+            pass
+        except KafkaError as error:
+            if not is_passing(error):
+                raise
+        await asyncio.sleep(_RETRY_SECONDS)

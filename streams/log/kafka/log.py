@@ -1,15 +1,21 @@
 """The log on Kafka: the topics NAMESPACE.events and NAMESPACE.topology."""
 
+import asyncio
+import time
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Final
 
 from aiokafka import TopicPartition
 
+from resledger.schemas.errors import BadInput, Unavailable
 from resledger.schemas.position import TOPOLOGY, Position
 from resledger.streams.log.address import Kafka, LogAddress
 from resledger.streams.log.kafka.reader import KafkaReader
+from resledger.streams.log.kafka.security import setting
 from resledger.streams.log.kafka.writer import KafkaWriter
 from resledger.streams.log.protocol import Message, RecordBatch
+
+_TRANSACTION_SECONDS: Final = 10
 
 
 class KafkaLog:
@@ -21,7 +27,30 @@ class KafkaLog:
         self._writer = writer
 
     async def ends(self) -> Position:
-        return await self._reader.ends(self._places([*range(self.partitions), TOPOLOGY]))
+        """Fails if an open transaction hides records, as an answer would silently lack them."""
+        seconds, began = _transaction_seconds(), time.monotonic()
+        stored, readable = await self.extent()
+        while held := [
+            partition for partition in stored if readable[partition] < stored[partition]
+        ]:
+            if time.monotonic() - began >= seconds:
+                topic, number = self._places(held)[held[0]]
+                count = sum(stored[p] - readable[p] for p in held)
+                raise Unavailable(
+                    f"an open transaction holds back {count:,} "
+                    f"of the log's records, from offset {readable[held[0]]} of partition {number} "
+                    f"of {topic}, and did not end in {seconds} s. Try again once its producer "
+                    "commits or times out, or find it with kafka-transactions.sh"
+                )
+            await asyncio.sleep(0.25)
+            _, readable = await self.extent()
+        return readable
+
+    async def extent(self) -> tuple[Position, Position]:
+        """Where the stored records end, and where those before any open transaction do."""
+        places = self._places([*range(self.partitions), TOPOLOGY])
+        stored, readable = await self._reader.bounds(places, "stored", "committed")
+        return stored, readable
 
     def read(
         self, start: Mapping[int, int], end: Mapping[int, int] | None = None
@@ -37,3 +66,10 @@ class KafkaLog:
             p: TopicPartition(topology, 0) if p == TOPOLOGY else TopicPartition(events, p)
             for p in partitions
         }
+
+
+def _transaction_seconds() -> int:
+    text = setting("TRANSACTION_WAIT") or str(_TRANSACTION_SECONDS)
+    if not text.isdecimal() or len(text) > 9:
+        raise BadInput("RESLEDGER_KAFKA_TRANSACTION_WAIT must be a whole number of seconds")
+    return int(text)

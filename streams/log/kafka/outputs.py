@@ -13,10 +13,9 @@ from resledger.schemas.events import MAX_LONG
 from resledger.schemas.position import Position
 from resledger.streams.log.address import Kafka
 from resledger.streams.log.kafka import topics
-from resledger.streams.log.kafka.client import (
-    with_deadline,
-)
-from resledger.streams.log.kafka.reader import KafkaReader, NoTopic
+from resledger.streams.log.kafka.client import with_deadline
+from resledger.streams.log.kafka.errors import Denied, NoTopic
+from resledger.streams.log.kafka.reader import KafkaReader
 from resledger.streams.log.kafka.writer import KafkaWriter
 from resledger.streams.log.protocol import Message, Output
 
@@ -53,6 +52,8 @@ class KafkaOutputs:
                 for output, messages in outputs.items():
                     await writer.send(self._output_places(output), messages)
             self._claims[partition] = writer
+        except Denied:
+            raise
         except LedgerError as error:
             logger.warning("The rows of partition %d were not published: %s.", partition, error)
         finally:
@@ -81,7 +82,7 @@ class KafkaOutputs:
     ) -> dict[bytes, bytes]:
         places = {p: place for p, place in self._output_places(output).items() if p in spans}
         try:
-            ends = await self._reader.ends(places)
+            (ends,) = await self._reader.bounds(places, "committed")
         except NoTopic:  # No worker has run yet.
             return {}
         start = {partition: span.start for partition, span in spans.items()}

@@ -5,9 +5,7 @@ from contextlib import asynccontextmanager
 
 from resledger.streams.log.address import Kafka
 from resledger.streams.log.kafka import topics
-from resledger.streams.log.kafka.client import (
-    with_deadline,
-)
+from resledger.streams.log.kafka.client import with_deadline
 from resledger.streams.log.kafka.log import KafkaLog
 from resledger.streams.log.kafka.outputs import KafkaOutputs
 from resledger.streams.log.kafka.writer import KafkaWriter

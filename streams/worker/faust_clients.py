@@ -1,0 +1,50 @@
+"""Giving Faust's own Kafka clients the credentials and the connections that ours have."""
+
+from typing import Any
+
+import faust
+from faust.auth import OAuthCredentials
+from faust.transport.drivers import aiokafka as driver
+
+from resledger.streams.log.kafka.client import connections
+from resledger.streams.log.kafka.connections import Connections
+from resledger.streams.log.kafka.security import security
+
+
+def credentials() -> Any:
+    options = security()
+    tls = options["ssl_context"]
+    if provider := options.get("sasl_oauth_token_provider"):
+        return OAuthCredentials(oauth_cb=provider, ssl_context=tls)
+    if "sasl_mechanism" in options:
+        return faust.SASLCredentials(
+            username=options["sasl_plain_username"],
+            password=options["sasl_plain_password"],
+            mechanism=options["sasl_mechanism"],
+            ssl_context=tls,
+        )
+    return faust.SSLCredentials(tls) if tls else None
+
+
+def install(app: Any) -> None:
+    app.transport.Consumer = _Consumer
+    app.producer_transport.Producer = _Producer
+
+
+class _ConsumerThread(driver.AIOKafkaConsumerThread):
+    def _create_worker_consumer(self, transport: Any) -> Any:
+        consumer = super()._create_worker_consumer(transport)
+        Connections.take_over(connections(consumer))
+        return consumer
+
+
+class _Consumer(driver.Consumer):
+    def _new_consumer_thread(self) -> Any:
+        return _ConsumerThread(self, loop=self.loop, beacon=self.beacon)
+
+
+class _Producer(driver.Producer):
+    def _new_producer(self, transactional_id: str | None = None) -> Any:
+        producer = super()._new_producer(transactional_id)
+        Connections.take_over(connections(producer))
+        return producer
