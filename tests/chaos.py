@@ -1,4 +1,4 @@
-"""Seeded faults against three workers under load, with every answer checked against a replay.
+"""Seeded faults against three brokers and three workers, with each answer checked by a replay.
 
 python tests/chaos.py --faults 200 --seed 1
 """
@@ -6,6 +6,7 @@ python tests/chaos.py --faults 200 --seed 1
 import asyncio
 import logging
 import signal
+import subprocess
 import time
 from collections import Counter, defaultdict
 from contextlib import aclosing, suppress
@@ -19,17 +20,18 @@ import click
 import msgspec
 from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
+from brokers import Brokers, lasting_port
 
 from resledger.api import Client
 from resledger.api.verify import verify
-from resledger.infra.kafka import LocalKafka
 from resledger.projections import DRIFT, JOBS, POOLS, Ledger
 from resledger.projections.tables.query import select
-from resledger.schemas import LedgerError, avro
+from resledger.schemas import LedgerError, Round, avro
 from resledger.schemas.position import TOPOLOGY
 from resledger.streams import Position, Producer
 from resledger.streams.log.address import parse_log
-from resledger.streams.log.kafka.topics import admin_client
+from resledger.streams.log.files import json_line
+from resledger.streams.log.kafka.admin import admin_client
 from resledger.streams.log.open import open_storage
 from resledger.streams.log.routing import partition_of
 from resledger.streams.replay.reader import open_log_source
@@ -37,10 +39,12 @@ from resledger.streams.simulation.cluster import STEP, simulate
 from resledger.streams.simulation.faulty_scheduler import DeltaScheduler
 
 from faults import BUSY
-from support import Workers, eventually, output
+from support import RESLEDGER, Workers, event, eventually, output
 
 PARTITIONS = 3
 SESSION = 3
+RECOVERY_SECONDS = 60
+LINES = 2000  # Of a publisher that is killed.
 BROKER = {"group.min.session.timeout.ms": "1000", "log.cleaner.backoff.ms": "500"}
 COMPACT_AT_ONCE = {
     "cleanup.policy": "compact",
@@ -48,7 +52,7 @@ COMPACT_AT_ONCE = {
     "delete.retention.ms": "1000",
     "min.cleanable.dirty.ratio": "0.01",
 }
-# Each with its weight. A run takes every one before it repeats any.
+# Each with its weight.
 FAULTS = {
     "kill": 5,
     "kill_mid_checkpoint": 2,
@@ -56,31 +60,47 @@ FAULTS = {
     "pause_past_session": 3,
     "leave_and_join": 3,
     "spare_worker": 2,
-    "restart_broker": 1,
     "corrupt_checkpoint": 2,
+    "kill_publisher": 3,
+    "kill_leader": 2,
+    "kill_coordinator": 2,
+    "pause_leader": 2,
+    "pause_coordinator": 2,
+    "restart_broker": 1,
+    "lose_disk": 1,
 }
 
 
 class Chaos:
-    def __init__(self, kafka, workers, seed):
-        self.kafka, self.workers, self.random = kafka, workers, Random(seed)
+    def __init__(self, brokers, workers, seed):
+        self.brokers, self.workers, self.random = brokers, workers, Random(seed)
         self.seed = seed
-        self.log = f"kafka://{kafka.server}/chaos"
+        self.log = brokers.log("chaos")
         self.fleet = []
-        self.acknowledged = []
+        self.acknowledged = Counter()
+        self.unacknowledged = Counter()  # Those of killed publishers, which the log may hold.
+        self.healing = None  # A broker on its way back, while workers suffer other faults.
+        self.struck_at = time.monotonic()
+        self.outages = defaultdict(list)  # By fault: the seconds until the service was back.
+        self.fault = "start"
         self.answers = defaultdict(list)  # By partition: offset, table and rows.
         self.newest = Position()
         self.tally = Counter()
+        self.done = asyncio.Event()
 
     def launch(self, **options):
         arguments = "--session-timeout", SESSION, "--checkpoint-every", 0.3
-        self.fleet.append(self.workers.launch(self.log, *arguments, **options))
+        self.fleet.append(self.workers.launch(self.log, *arguments, port=lasting_port(), **options))
         return self.fleet[-1]
 
     def remove(self, worker=None):
         worker = worker or self.random.choice(self.fleet)
         self.fleet.remove(worker)
+        self.strike()
         return worker
+
+    def strike(self):
+        self.struck_at = time.monotonic()
 
     async def kill(self):
         self.remove().kill()
@@ -96,7 +116,6 @@ class Chaos:
         await self.kill_mid_checkpoint("restore")
 
     async def pause_past_session(self):
-        await self.recover()
         sleeper = self.remove()
         sleeper.process.send_signal(signal.SIGSTOP)
         await self.recover()
@@ -105,30 +124,92 @@ class Chaos:
         waiting = asyncio.gather(*asking)
         await asyncio.sleep(0.5)
         sleeper.process.send_signal(signal.SIGCONT)
+        self.strike()
         self.fleet.append(sleeper)
         await waiting
 
     async def leave_and_join(self):
-        await self.recover()
         await asyncio.to_thread(self.remove().stop)
         self.launch()
 
     async def spare_worker(self):
         self.launch()
+        self.strike()
         await self.recover()
         assert any(worker.partitions == [] for worker in self.fleet)
         await asyncio.sleep(2 * SESSION)
         busy = self.random.choice([worker for worker in self.fleet if worker.partitions])
         self.remove(busy).kill()
 
+    async def kill_publisher(self):
+        """Kill `resledger publish` part of the way through its input, and run it again."""
+        name = f"published{self.tally['kill_publisher']}"
+        events = [event("job_finished", n, f"{name}-{n % 5}", job=str(n)) for n in range(LINES)]
+        lines = [*map(json_line, events)]
+        command = [*RESLEDGER, "publish", "--from", "-", "--to", self.log]
+        doomed = await asyncio.create_subprocess_exec(*command, stdin=subprocess.PIPE)
+        try:
+            doomed.stdin.writelines(lines[: LINES // 2])
+
+            async def has_begun():
+                with suppress(LedgerError):
+                    async with Client(self.fleet[0].url) as client:
+                        return await client.rows(POOLS, worker=f"{name}-0")
+
+            await eventually(has_begun)
+            doomed.stdin.writelines(lines[LINES // 2 :])
+            await asyncio.sleep(self.random.uniform(0, 0.05))
+        finally:
+            doomed.kill()
+        assert await doomed.wait() == -signal.SIGKILL
+        self.strike()
+        self.unacknowledged.update(map(avro.encode, events))
+        options = {"input": b"".join(lines), "capture_output": True, "timeout": 120}
+        again = await asyncio.to_thread(subprocess.run, command, **options)
+        assert (again.returncode, again.stderr) == (0, b"")
+        self.acknowledged.update(map(avro.encode, events))
+
+    async def choose_broker(self, role):
+        """Once the last one has healed, as no cluster of three outlasts the loss of two."""
+        if self.healing:
+            await self.healing
+        await self.brokers.in_sync()
+        if role == "leader":
+            number = await self.brokers.leader("chaos.events", self.random.randrange(PARTITIONS))
+        else:  # Of the workers' group, or of one partition's transactions.
+            name = self.random.choice(["workers", "workers", "owner-0"])
+            number = await self.brokers.coordinator(f"chaos.{name}", name != "workers")
+        self.strike()
+        return number
+
+    async def take_broker_away(self, role, how):
+        number = await self.choose_broker(role)
+        await asyncio.to_thread(how, number)
+        await self.recover()
+        self.strike()
+        self.healing = asyncio.create_task(asyncio.to_thread(self.brokers.start, number))
+
+    async def kill_leader(self):
+        await self.take_broker_away("leader", self.brokers.kill)
+
+    async def kill_coordinator(self):
+        await self.take_broker_away("coordinator", self.brokers.kill)
+
     async def restart_broker(self):
-        await self.recover()
-        await asyncio.to_thread(self.kafka.stop)
-        await asyncio.to_thread(self.kafka.start)
-        await self.recover()
+        await self.take_broker_away("coordinator", self.brokers.stop)
+
+    async def lose_disk(self):
+        await self.take_broker_away("leader", self.brokers.lose_disk)
+
+    async def pause_leader(self, role="leader"):
+        with self.brokers.paused(await self.choose_broker(role)):
+            await self.recover()
+        self.strike()
+
+    async def pause_coordinator(self):
+        await self.pause_leader("coordinator")
 
     async def corrupt_checkpoint(self):
-        await self.recover()
         victim = self.remove(self.random.choice([one for one in self.fleet if one.partitions]))
         victim.kill()
         partition = victim.partitions[0]
@@ -143,7 +224,11 @@ class Chaos:
         self.launch()
 
     async def recover(self):
-        """Wait until every worker answers with all that was acknowledged so far."""
+        """Wait until each partition has taken a new event, and every worker answers with it."""
+        self.tally["probes"] += 1
+        homes = {partition_of(f"probe{n}", PARTITIONS): f"probe{n}" for n in range(30)}
+        job = str(self.tally["probes"])
+        await self.publish([event("job_finished", 1, name, job=job) for name in homes.values()])
         wanted = Position(self.producer.position)
 
         async def all_answer():
@@ -151,7 +236,13 @@ class Chaos:
                 assert worker.process.poll() is None, worker.output
             return all([await self.ask(one, POOLS, min_position=wanted) for one in self.fleet])
 
-        await eventually(all_answer, 120)
+        await eventually(all_answer, 2 * RECOVERY_SECONDS)
+        self.outages[self.fault].append(seconds := time.monotonic() - self.struck_at)
+        assert seconds < RECOVERY_SECONDS, f"the service was away for {seconds:.0f} s"
+
+    async def publish(self, events):
+        await self.producer.publish(*events)
+        self.acknowledged.update(map(avro.encode, events))
 
     async def ask(self, asked, table, min_position=None, **where):
         known = Position(self.newest)
@@ -179,22 +270,18 @@ class Chaos:
                 await asyncio.wait_for(self.ask(random.choice(self.fleet), table), 2)
             await asyncio.sleep(0.1)
 
-    async def load_for_ever(self):
+    async def load_until_done(self):
         chance = Random(self.seed).random
         scheduler = DeltaScheduler(lambda *_: chance() < 0.002)
         cluster = simulate(replace(BUSY, workers=30, steps=10**6), self.seed)
         events = scheduler.report_on(cluster, STEP)
         while some := list(islice(events, 50)):
-            while True:
-                with suppress(LedgerError):
-                    await self.producer.publish(*some)
-                    break
-            self.acknowledged += map(avro.encode, some)
-            await asyncio.sleep(0.1)
+            await self.publish(some)
+            if self.done.is_set():
+                return
+            await asyncio.sleep(0.25)
 
-    async def run(self, count):
-        plan = self.random.sample(list(FAULTS), len(FAULTS))[:count]
-        plan += self.random.choices(list(FAULTS), list(FAULTS.values()), k=count - len(plan))
+    async def run(self, plan):
         async with Producer(self.log, partitions=PARTITIONS) as self.producer:
             async with admin_client(parse_log(self.log)) as admin:
                 topic = ConfigResource(
@@ -203,28 +290,33 @@ class Chaos:
                 await admin.alter_configs([topic])
             for _ in range(3):
                 self.launch()
+            self.strike()
             async with asyncio.TaskGroup() as group:
-                traffic = [group.create_task(self.load_for_ever())]
+                group.create_task(self.load_until_done())
                 await self.recover()
-                traffic.append(group.create_task(self.query_for_ever()))
+                querying = group.create_task(self.query_for_ever())
                 for number, fault in enumerate(plan, 1):
                     print(time.strftime("%T"), number, fault, flush=True)
+                    self.fault = fault
                     await getattr(self, fault)()
+                    await self.recover()
                     self.tally[fault] += 1
-                    await asyncio.sleep(self.random.uniform(0, 2))
-                for task in traffic:
-                    task.cancel()
-        await self.recover()
+                    await asyncio.sleep(self.random.uniform(0, 1))
+                querying.cancel()
+                self.done.set()
+            if self.healing:
+                await self.healing
+            self.strike()
+            await self.recover()
         async with open_log_source(parse_log(self.log)) as source:
             for worker in self.fleet:
                 async with Client(worker.url) as client:
                     assert (await verify(source, client)).difference is None
             await self.check_outputs(await self.check_answers(source))
-        self.tally["events acknowledged"] = len(self.acknowledged)
-        return self.tally
+        self.tally["events acknowledged"] = self.acknowledged.total()
 
     async def check_answers(self, source):
-        ledger, logged = Ledger(PARTITIONS), set()
+        ledger, logged = Ledger(PARTITIONS), Counter()
         for answers in self.answers.values():
             answers.sort(key=lambda answer: -answer[0])
 
@@ -237,13 +329,17 @@ class Chaos:
 
         async with aclosing(source.read()) as batches:
             async for batch in batches:
-                for offset, event in batch.events:
+                for offset, logged_event in batch.events:
                     check(batch.partition, offset)
-                    ledger.part(batch.partition).apply(offset, event)
-                    logged.add(avro.encode(event))
+                    ledger.part(batch.partition).apply(offset, logged_event)
+                    if batch.partition == 0 or not isinstance(logged_event, Round):
+                        logged[avro.encode(logged_event)] += 1
                 check(batch.partition, batch.end)
         assert not any(self.answers.values())
-        assert logged >= set(self.acknowledged)
+        assert not (self.acknowledged - logged).total(), "acknowledged events were lost"
+        assert not (logged - self.acknowledged - self.unacknowledged).total(), (
+            "events were repeated"
+        )
         return ledger
 
     async def check_outputs(self, ledger):
@@ -278,7 +374,7 @@ class Chaos:
 
     async def everything_in(self, name):
         options = {"auto_offset_reset": "earliest", "isolation_level": "read_committed"}
-        async with AIOKafkaConsumer(bootstrap_servers=self.kafka.server, **options) as consumer:
+        async with AIOKafkaConsumer(bootstrap_servers=self.brokers.servers, **options) as consumer:
             consumer.assign([TopicPartition(f"chaos.{name}", p) for p in range(PARTITIONS)])
             records = []
             while fetched := await consumer.getmany(timeout_ms=2000):
@@ -286,19 +382,29 @@ class Chaos:
         return records
 
 
-async def run_chaos(folder, faults, seed):
-    with LocalKafka(folder, settings=BROKER) as kafka, Workers(folder) as workers:
-        return await Chaos(kafka, workers, seed).run(faults)
+async def run_chaos(folder, plan, seed):
+    with Brokers(folder, BROKER) as brokers, Workers(folder) as workers:
+        chaos = Chaos(brokers, workers, seed)
+        await chaos.run(plan)
+    return chaos
 
 
 @click.command(help=__doc__)
 @click.option("--faults", default=200)
 @click.option("--seed", default=1)
-def main(faults, seed):
+@click.option("--only", type=click.Choice(FAULTS), multiple=True, help="Leave the others out.")
+@click.option("--keep", type=Path, help="An empty folder for the data and logs.")
+def main(faults, seed, only, keep):
     logging.disable(logging.ERROR)
+    random, kinds = Random(seed), list(only or FAULTS)
+    plan = random.sample(kinds, len(kinds))[:faults]  # Every one, before any is repeated.
+    plan += random.choices(kinds, [FAULTS[kind] for kind in kinds], k=faults - len(plan))
     with TemporaryDirectory() as folder:
-        tally = asyncio.run(run_chaos(Path(folder), faults, seed))
-    print("Passed:", *(f"\n{count:>9,} {what}" for what, count in sorted(tally.items())))
+        chaos = asyncio.run(run_chaos(keep or Path(folder), plan, seed))
+    print("Passed:")
+    for what, count in sorted(chaos.tally.items()):
+        longest = f", back within {max(chaos.outages[what]):.0f} s" if what in FAULTS else ""
+        print(f"{count:>9,} {what}{longest}")
 
 
 if __name__ == "__main__":

@@ -18,7 +18,6 @@ from resledger.streams.log.address import parse_log
 from resledger.streams.log.kafka.topics import admin_client
 from resledger.streams.log.open import open_log
 
-from chaos import FAULTS, run_chaos
 from support import RESLEDGER, SCENARIOS, ask, event, eventually, output, run
 
 
@@ -27,12 +26,6 @@ def starts(worker, count):
         json.dumps(to_json(event("job_started", 1, worker, job=str(n), reserved={"cpu": 1}))) + "\n"
         for n in range(count)
     )
-
-
-@pytest.mark.usefixtures("can_launch_kafka")
-async def test_a_short_chaos_run(tmp_path):
-    tally = await run_chaos(tmp_path, len(FAULTS), seed=1)
-    assert tally["answers checked"] > 50
 
 
 @pytest.mark.parametrize("change", ["partitions", "deletion"])
