@@ -1,6 +1,7 @@
 """Giving Faust's own Kafka clients the credentials and the connections that ours have."""
 
-from typing import Any
+import logging
+from typing import Any, Final
 
 import faust
 from faust.auth import OAuthCredentials
@@ -9,6 +10,8 @@ from faust.transport.drivers import aiokafka as driver
 from resledger.streams.log.kafka.client import connections
 from resledger.streams.log.kafka.connections import Connections
 from resledger.streams.log.kafka.security import security
+
+_logger: Final = logging.getLogger(driver.__name__)  # Or Faust would log its routine as ours.
 
 
 def credentials() -> Any:
@@ -28,10 +31,12 @@ def credentials() -> Any:
 
 def install(app: Any) -> None:
     app.transport.Consumer = _Consumer
-    app.producer_transport.Producer = _Producer
+    app.transport.Producer = _Producer
 
 
 class _ConsumerThread(driver.AIOKafkaConsumerThread):
+    logger = _logger
+
     def _create_worker_consumer(self, transport: Any) -> Any:
         consumer = super()._create_worker_consumer(transport)
         Connections.take_over(connections(consumer))
@@ -39,11 +44,15 @@ class _ConsumerThread(driver.AIOKafkaConsumerThread):
 
 
 class _Consumer(driver.Consumer):
+    logger = _logger
+
     def _new_consumer_thread(self) -> Any:
         return _ConsumerThread(self, loop=self.loop, beacon=self.beacon)
 
 
 class _Producer(driver.Producer):
+    logger = _logger
+
     def _new_producer(self, transactional_id: str | None = None) -> Any:
         producer = super()._new_producer(transactional_id)
         Connections.take_over(connections(producer))
