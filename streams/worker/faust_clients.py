@@ -4,6 +4,7 @@ import logging
 from typing import Any, Final
 
 import faust
+from aiokafka.errors import TopicAuthorizationFailedError
 from faust.auth import OAuthCredentials
 from faust.transport.drivers import aiokafka as driver
 
@@ -11,7 +12,7 @@ from resledger.streams.log.kafka.client import connections
 from resledger.streams.log.kafka.connections import Connections
 from resledger.streams.log.kafka.security import security
 
-_logger: Final = logging.getLogger(driver.__name__)  # Or Faust would log its routine as ours.
+_logger: Final = logging.getLogger("faust.clients")  # Or Faust would log its routine as ours.
 
 
 def credentials() -> Any:
@@ -32,6 +33,13 @@ def credentials() -> Any:
 def install(app: Any) -> None:
     app.transport.Consumer = _Consumer
     app.transport.Producer = _Producer
+    for logger in _logger, logging.getLogger("faust.transport.consumer"):
+        logger.addFilter(_is_news)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Faust stops at a missing ACL, which we then name, so its tracebacks add nothing."""
+    return not (record.exc_info and isinstance(record.exc_info[1], TopicAuthorizationFailedError))
 
 
 class _ConsumerThread(driver.AIOKafkaConsumerThread):
