@@ -1,0 +1,67 @@
+"""Giving Faust's own Kafka clients the credentials and the connections that ours have."""
+
+import logging
+from typing import Any, Final
+
+import faust
+from aiokafka.errors import TopicAuthorizationFailedError
+from faust.auth import OAuthCredentials
+from faust.transport.drivers import aiokafka as driver
+
+from resledger.streams.log.kafka.client import connections
+from resledger.streams.log.kafka.connections import Connections
+from resledger.streams.log.kafka.security import security
+
+_logger: Final = logging.getLogger("faust.clients")  # Or Faust would log its routine as ours.
+
+
+def credentials() -> Any:
+    options = security()
+    tls = options["ssl_context"]
+    if provider := options.get("sasl_oauth_token_provider"):
+        return OAuthCredentials(oauth_cb=provider, ssl_context=tls)
+    if "sasl_mechanism" in options:
+        return faust.SASLCredentials(
+            username=options["sasl_plain_username"],
+            password=options["sasl_plain_password"],
+            mechanism=options["sasl_mechanism"],
+            ssl_context=tls,
+        )
+    return faust.SSLCredentials(tls) if tls else None
+
+
+def install(app: Any) -> None:
+    app.transport.Consumer = _Consumer
+    app.transport.Producer = _Producer
+    for logger in _logger, logging.getLogger("faust.transport.consumer"):
+        logger.addFilter(_is_news)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Faust stops at a missing ACL, which we then name, so its tracebacks add nothing."""
+    return not (record.exc_info and isinstance(record.exc_info[1], TopicAuthorizationFailedError))
+
+
+class _ConsumerThread(driver.AIOKafkaConsumerThread):
+    logger = _logger
+
+    def _create_worker_consumer(self, transport: Any) -> Any:
+        consumer = super()._create_worker_consumer(transport)
+        Connections.take_over(connections(consumer))
+        return consumer
+
+
+class _Consumer(driver.Consumer):
+    logger = _logger
+
+    def _new_consumer_thread(self) -> Any:
+        return _ConsumerThread(self, loop=self.loop, beacon=self.beacon)
+
+
+class _Producer(driver.Producer):
+    logger = _logger
+
+    def _new_producer(self, transactional_id: str | None = None) -> Any:
+        producer = super()._new_producer(transactional_id)
+        Connections.take_over(connections(producer))
+        return producer
