@@ -10,7 +10,7 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import CCompilerError, ExecError, PlatformError
 
 COMPILED = {
-    "schemas": "avro bulk_decode",
+    "schemas": "avro bulk_decode partitioning",
     "projections/fold": "arithmetic facts pool rebuild rules serialize tracker",
     "projections/drift": "attribution changes chart_points comparing detector doubts effects "
     "judge recorder retention runs timing watch window",

@@ -27,13 +27,13 @@ from resledger.api.verify import verify
 from resledger.projections import DRIFT, JOBS, POOLS, Ledger
 from resledger.projections.tables.query import select
 from resledger.schemas import LedgerError, Round, avro
+from resledger.schemas.partitioning import partition_of
 from resledger.schemas.position import TOPOLOGY
 from resledger.streams import Position, Producer
 from resledger.streams.log.address import parse_log
 from resledger.streams.log.files import json_line
 from resledger.streams.log.kafka.admin import admin_client
 from resledger.streams.log.open import open_storage
-from resledger.streams.log.routing import partition_of
 from resledger.streams.replay.reader import open_log_source
 from resledger.streams.simulation.cluster import STEP, simulate
 from resledger.streams.simulation.faulty_scheduler import DeltaScheduler

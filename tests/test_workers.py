@@ -10,13 +10,13 @@ import pytest
 from resledger.api import Client
 from resledger.projections import COUNTS, POOLS, ROUNDS
 from resledger.schemas import Round, Unavailable, avro, encode, now
+from resledger.schemas.partitioning import partition_of
 from resledger.schemas.position import TOPOLOGY
 from resledger.schemas.times import HOUR
 from resledger.streams import Producer
 from resledger.streams.log.address import parse_log
 from resledger.streams.log.files import json_line
 from resledger.streams.log.open import open_log, open_storage
-from resledger.streams.log.routing import partition_of
 from resledger.streams.simulation.cluster import Workload, simulate
 
 from support import ask, event, eventually, output, run

@@ -20,10 +20,6 @@ def subject(event: TopologyEvent) -> tuple[str, str]:
     return "reservation", event.reservation
 
 
-def admits(partition: PartitionDefined, account: str) -> bool:
-    return not partition.accounts or account in partition.accounts
-
-
 class Definitions:
     """What is defined at one point in the log, indexed by worker when first asked."""
 
@@ -39,10 +35,6 @@ class Definitions:
             for worker in set(partition.workers):
                 index[worker].append(name)
         return {worker: tuple(names) for worker, names in index.items()}
-
-    def shutting_out(self, account: str, worker: str) -> list[ReservationDefined]:
-        """The reservations that at some time hold all or part of the worker for other accounts."""
-        return [one for one in self.reservations_of.get(worker, ()) if account not in one.accounts]
 
     @cached_property
     def reservations_of(self) -> Mapping[str, list[ReservationDefined]]:

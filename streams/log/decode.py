@@ -11,12 +11,12 @@ from resledger.schemas.events import (
     Round,
     check_date,
 )
+from resledger.schemas.partitioning import partition_of
 from resledger.schemas.position import TOPOLOGY
 from resledger.schemas.rows import Rejected
 from resledger.schemas.times import as_datetime
 from resledger.streams.log import schema_registry
 from resledger.streams.log.protocol import Record, RecordBatch
-from resledger.streams.log.routing import partition_of
 
 
 async def decode(

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterator
-from functools import lru_cache
 
 from msgspec.structs import replace
 
@@ -16,22 +15,11 @@ from resledger.schemas.events import (
     Rusage,
     TopologyEvent,
 )
+from resledger.schemas.partitioning import partition_of
 from resledger.schemas.position import TOPOLOGY
 from resledger.streams.log.protocol import Message
 
 logger = logging.getLogger(__name__)
-
-
-def partition_of(worker: str, partitions: int) -> int:
-    """Where Java's default partitioner puts this key."""
-    return 0 if partitions == 1 else _hash(worker) % partitions
-
-
-@lru_cache(maxsize=1 << 17)
-def _hash(worker: str) -> int:
-    from aiokafka.partitioner import murmur2
-
-    return int(murmur2(worker.encode()) & 0x7FFFFFFF)
 
 
 def to_messages(event: Event, partitions: int) -> list[Message]:

@@ -22,13 +22,13 @@ from resledger.schemas.batch import EventBatch
 from resledger.schemas.bulk_decode import RECORDS_WORTH_LOADING
 from resledger.schemas.errors import BadInput
 from resledger.schemas.events import Event, TopologyEvent
+from resledger.schemas.partitioning import partition_of
 from resledger.schemas.position import TOPOLOGY, Position
 from resledger.streams.log import files
 from resledger.streams.log.address import EventsFile, LogAddress, SourceAddress
 from resledger.streams.log.decode import decode
 from resledger.streams.log.open import open_storage
 from resledger.streams.log.protocol import Storage
-from resledger.streams.log.routing import partition_of
 
 Progress = Callable[[float], None]  # Told what share of a pass is done, from 0 to 1.
 

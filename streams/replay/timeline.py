@@ -21,9 +21,9 @@ from resledger.schemas.events import (
     WorkerEvent,
     WorkerStatus,
 )
+from resledger.schemas.partitioning import partition_of
 from resledger.schemas.rows import Episode
 from resledger.schemas.times import as_datetime
-from resledger.streams.log.routing import partition_of
 from resledger.streams.replay.reader import Source
 from resledger.streams.replay.replay import ReplayBound, StopReplay, each_event, replay
 
