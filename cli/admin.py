@@ -14,8 +14,10 @@ from resledger.schemas.errors import BadInput
 from resledger.schemas.rows import Rejected
 from resledger.streams.log.address import LogAddress, Service, parse_address
 from resledger.streams.log.open import open_log, open_storage
+from resledger.streams.log.protocol import DERIVED
 from resledger.streams.replay.reader import open_log_source
 from resledger.streams.replay.replay import replay
+from resledger.streams.worker import registry
 
 
 def _parse_service(text: str) -> Service:
@@ -90,7 +92,28 @@ async def _reset(address: LogAddress) -> None:
     async with open_log(address):  # Refuses a log that does not exist, rather than creating it.
         pass
     async with open_storage(address, write=True) as storage:
-        await storage.outputs.discard(["checkpoints", "milestones", "pools", "drift"])
+        await storage.outputs.discard(DERIVED)
+
+
+@click.command("use-registry")
+@options.log_option
+def use_registry(address: LogAddress) -> None:
+    """Record in a log that its producers use a Schema Registry. This cannot be undone.
+
+    A worker that starts with RESLEDGER_REGISTRY does the same. If workers have already rejected
+    records for want of a registry, stop them first: what they derived is discarded.
+
+    \b
+    Example:
+      resledger use-registry --from kafka://127.0.0.1:9092/prod
+    """
+
+    async def mark() -> None:
+        async with open_log(address), open_storage(address, write=True) as storage:
+            await registry.use_registry(storage)
+
+    asyncio.run(mark())
+    click.echo(f"{address} uses a Schema Registry. Set RESLEDGER_REGISTRY for all that read it.")
 
 
 @click.command()

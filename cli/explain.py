@@ -25,7 +25,7 @@ from resledger.streams.replay.replay import Moment, ReplayBound, find_bound
 from resledger.streams.replay.reproducer import reproduce
 from resledger.streams.replay.timeline import Focus, Timeline, TimelineEntry, read_timeline
 from resledger.streams.transfer.copy import publish_events
-from resledger.streams.transfer.sinks import FileSink
+from resledger.streams.transfer.sinks import open_sink
 
 _TABLE_ROWS: Final = 200
 _SAMPLES_SHOWN: Final = 3
@@ -94,7 +94,8 @@ async def _explain(
             raise BadInput(f"{address} has no events {whose} to show")
         if export:
             kept = await reproduce(source, bound, focus, timeline)
-            await publish_events(kept, FileSink(export))
+            async with open_sink(export) as sink:
+                await publish_events(kept, sink)
             click.echo(f"Wrote {len(kept):,} events to {export}", err=True)
     if form == "table":
         _print_table(focus, fault, timeline, resource)

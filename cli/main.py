@@ -61,6 +61,7 @@ for _command in (
     slurm.import_,
     admin.rejected,
     admin.reset,
+    admin.use_registry,
     admin.verify,
     serve.worker,
     *tables.COMMANDS,

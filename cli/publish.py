@@ -43,7 +43,8 @@ def publish(address: SourceAddress, target: SourceAddress, partitions: int | Non
     """Append events to a log. This also exports and imports.
 
     A file with any invalid line appends nothing. Standard input is followed line by line: a bad
-    line is reported and set aside, and makes the exit status 2.
+    line is reported and set aside, and makes the exit status 2. If a publish to a log is cut short,
+    run it again: it leaves out what it has already appended.
 
     \b
     Examples:
@@ -74,7 +75,7 @@ def _identity(address: SourceAddress) -> Kafka | Path | None:
 
 
 async def _follow(target: SourceAddress, partitions: int | None) -> Published:
-    async with open_sink(target, partitions) as sink:
+    async with open_sink(target, partitions, live=True) as sink:
         # A stream of its own: Python aborts at exit if a thread is blocked reading sys.stdin.
         stream = open(0, "rb", closefd=False)  # noqa: SIM115
         published = await follow(stream, sink, stop_on_signal())
@@ -94,7 +95,8 @@ async def _copy(address: SourceAddress, target: SourceAddress, partitions: int |
 
 async def write(events: Iterable[Event], target: SourceAddress, partitions: int | None) -> None:
     async with open_sink(target, partitions) as sink:
-        _report(await publish_events(events, sink), target, sink)
+        published = await publish_events(events, sink)
+    _report(published, target, sink)
 
 
 def _report(published: Published, target: SourceAddress, sink: Sink) -> None:
@@ -103,6 +105,11 @@ def _report(published: Published, target: SourceAddress, sink: Sink) -> None:
         summary += f" and left out {published.left_out:,} invalid"
     if sink.position:
         summary += f", up to position {sink.position}"
+    if sink.held:
+        summary += f"\nLeft out {counted(sink.held, 'record')} that the log already held."
+    if published.partial_rounds:
+        rounds = counted(published.partial_rounds, "round")
+        summary += f"\nLeft out {rounds} that did not reach every partition."
     click.echo(summary, err=target == _STDIN)
 
 

@@ -10,18 +10,27 @@ from resledger.schemas.errors import BadInput
 
 @click.command()
 @click.argument("name", required=False)
-def schemas(name: str | None) -> None:
+@click.option("--fingerprints", is_flag=True, help="Print each version's fingerprint instead.")
+def schemas(name: str | None, fingerprints: bool) -> None:
     """Print the Avro schema of one event or output, or all of them by name.
 
+    A record begins with the bytes C3 01 and then its schema's fingerprint, as printed.
+
     \b
-    Example:
+    Examples:
       resledger schemas job_started > job_started.avsc
+      resledger schemas --fingerprints
     """
     public = {one.name: one.definition for one in avro.all_schemas().values()}
     public = {key: value for key, value in public.items() if not key.startswith("checkpoint")}
     if name is not None and name not in public:
         raise BadInput(f"there is no schema {name!r}: use {', '.join(public)}")
-    print_json(public if name is None else public[name])
+    if fingerprints:
+        for one in avro.all_schemas().values():
+            if one.name == name or (name is None and one.name in public):
+                click.echo(f"{one.header[2:].hex()}  {one.name} v{one.version}")
+    else:
+        print_json(public if name is None else public[name])
 
 
 @click.command()

@@ -11,9 +11,11 @@ from resledger.cli import options
 from resledger.cli.output import time_log_lines
 from resledger.cli.process import stop_on_signal
 from resledger.projections.shard.shard import is_compiled
+from resledger.streams.log import schema_registry
 from resledger.streams.log.address import Kafka, LogAddress
 from resledger.streams.log.open import open_storage
 from resledger.streams.util.secrets import api_token
+from resledger.streams.worker.registry import use_registry
 
 logger = logging.getLogger(__name__)
 
@@ -90,6 +92,8 @@ async def _run(address: LogAddress, partitions: int | None, asked: dict[str, Any
     if not is_compiled():
         logger.warning("This is plain Python. Installed with a C compiler, it folds faster.")
     async with open_storage(address, write=True, partitions=partitions) as storage:
+        if schema_registry.is_configured():
+            await use_registry(storage)
         logger.info("Folding %s. The page and the API are at %s", address, settings.url)
         await run(storage, settings, partial(add_routes, access=access), stop_on_signal())
     logger.info("Stopped.")

@@ -140,6 +140,8 @@ def test_a_leak_shows_in_rare_reports_despite_a_flaw():
         ("lease", "orderly", 30130),  # Two leaks are taken for lag, and then for one step.
         ("lease", "orderly", 30069),  # The difference keeps changing after a thaw.
         ("lease", "flawed", 30120),  # The same difference stands before a freeze and after it.
+        ("threaded", "orderly", 40058),  # A restart comes just after a busy worker's first finish.
+        ("queue", "orderly", 40000),  # A stray release cancels the charge of a job of its size.
         ("queue", "flawed", 20024),  # Stale reports look like late releases.
         ("queue", "flawed", 20098),  # Tasks of stock sizes add up to two leaks by chance.
         ("threaded", "flawed", 20066),  # Hundreds of tasks, and a leak that never stands still.

@@ -51,7 +51,7 @@ def take_event(watch: Watch, entry: Entry, outlet: Outlet) -> None:
     note_later_event(watch.state.changes, entry)
     for series, run in watch.open_runs():
         was_episode = run.is_episode
-        is_lag = runs.excuse_if_ahead(run, watch.journal, entry.at)
+        is_lag = runs.excuse_if_ahead(run, watch, entry.at)
         if was_episode and not run.is_episode:
             outlet.withdraw(watch.name, as_ended(series, run))
         if is_lag:
@@ -64,7 +64,7 @@ def judge_ripe(watch: Watch, now: int, worker: Worker, outlet: Outlet) -> None:
     for series, run in watch.open_runs():
         if run.ungraded:
             near = timing.allowance(state.timing, series.basis) or timing.NEAR
-            runs.weigh_leniently(run, series.resource, watch.journal, near, now - near, has_rounds)
+            runs.weigh_leniently(run, series.resource, watch, near, now - near, has_rounds)
     while state.pending:
         reading = state.pending[0]
         near = timing.allowance(state.timing, reading.basis)
@@ -72,6 +72,9 @@ def judge_ripe(watch: Watch, now: int, worker: Worker, outlet: Outlet) -> None:
             break
         if _judge(watch, Case(watch.journal, reading, near, has_rounds), worker, outlet):
             del state.pending[0]
+    if state.ungraded:
+        wanted = {seen.offset for _, run in watch.open_runs() for seen in run.ungraded}
+        state.ungraded = {offset: one for offset, one in state.ungraded.items() if offset in wanted}
 
 
 def _judge(watch: Watch, case: Case, worker: Worker, outlet: Outlet) -> bool:
@@ -224,12 +227,13 @@ def _advance(
         or (run.waiting and case.is_excused(series, series.residual))
     )
     stands = judgement.stands or (not case.near and residual == series.residual)
-    seen = Observation(reading, stands, judgement.grows, excused)
+    seen = Observation(reading.offset, stands, judgement.grows, excused)
     if case.near:
         run.odds = max(run.odds, judgement.odds)
         runs.grade(run, resource, seen, case, usual=True)
         return lag
     run.ungraded.append(seen)
+    watch.state.ungraded[reading.offset] = reading
     runs.weigh_strictly(run, seen.excused, stands)
     if run.reports == 1:
         return lag
@@ -247,7 +251,7 @@ def _end(
     state, near = watch.state, case.near or timing.NEAR
     # Late events may yet account for its last few reports.
     ended, has_rounds = as_ended(series, run), bool(outlet.rounds)
-    runs.weigh_leniently(run, series.resource, watch.journal, near, END_OF_TIME, has_rounds)
+    runs.weigh_leniently(run, series.resource, watch, near, END_OF_TIME, has_rounds)
     if run.waiting and ended.strict_only:
         _excuse_late_rebuild(watch, series, run)
     record, lag = state.timing.in_log_order, int(run.ran_ahead > 0 and not run.is_drift)
@@ -280,9 +284,16 @@ def _excuse_late_rebuild(watch: Watch, series: Series, run: Run) -> None:
 
 def _share_evidence(open_runs: list[Run]) -> None:
     """Runs that began together and go on together are one fault, seen in several resources."""
+    proofs: dict[int, tuple[float, float, int]] = {}
     for run in open_runs:
-        for other in open_runs:
-            if run.first_seen == other.first_seen and other.is_drift:
-                run.lenient = max(run.lenient, other.lenient)
-                run.strict = max(run.strict, other.strict)
-                run.unexcused = max(run.unexcused, min(1, other.unexcused))
+        if run.is_drift:
+            lenient, strict, unexcused = proofs.get(run.first_seen, (0.0, 0.0, 0))
+            proofs[run.first_seen] = (
+                max(lenient, run.lenient),
+                max(strict, run.strict),
+                max(unexcused, min(1, run.unexcused)),
+            )
+    for run in open_runs:
+        lenient, strict, unexcused = proofs.get(run.first_seen, (0.0, 0.0, 0))
+        run.lenient, run.strict = max(run.lenient, lenient), max(run.strict, strict)
+        run.unexcused = max(run.unexcused, unexcused)

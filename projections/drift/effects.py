@@ -253,11 +253,11 @@ def stuck(scene: Scene) -> Variants:
 
 
 def freed_others(scene: Scene) -> Iterator[list[Effect]]:
-    """Any drop comes after some event. So this needs a finish that stands alone, on a worker that
-    has hardly been seen to release rightly, or that has done this before.
+    """Any drop comes after some event. So this needs a finish that stands alone, on a small worker
+    that has hardly been seen to release rightly, or that has done this before.
     """
     finishes = [(one, left) for one, left in scene.figures if one and one.type == "job_finished"]
-    new = scene.reports <= 20 and scene.journal.finishes <= 4
+    new = scene.reports <= 20 and scene.journal.finishes <= 4 and len(scene.worker.jobs) <= 8
     alone = sum(bool(one.changes or one.samples) for one in scene.entries) == 1
     for entry, left in finishes if (new and alone) or "freed-others" in scene.last_causes else ():
         others = [_size(scene, name) for name in scene.worker.jobs]

@@ -118,15 +118,15 @@ def pair_workers(episodes: Sequence[Episode]) -> list[Episode]:
     for place, one in whole.items():
         if one.step.cause != HARMLESS:
             by_size[place[1], frozenset(one.amounts.items())].append(place)
-    mirrors: dict[Place, list[Place]] = defaultdict(list)
+    mirrors: dict[Place, set[Place]] = defaultdict(set)
     for place, (_, amounts, step) in whole.items():
         opposite = frozenset((name, -by) for name, by in amounts.items())
         rivals = by_size.get((place[1], opposite), [])
         for rival in rivals if step.cause in _MISSED and len(rivals) <= _MOST_RIVALS else ():
             other = whole[rival].step
-            if rival[0] != place[0] and other.cause not in _MISSED and _overlap(step, other):
-                mirrors[place].append(rival)
-                mirrors[rival].append(place)
+            if rival[0] != place[0] and _overlap(step, other):
+                mirrors[place].add(rival)
+                mirrors[rival].add(place)
     times = sorted(at for _, _, at in whole)
 
     def is_no_chance(missed: Step, other: Step) -> bool:
@@ -139,7 +139,12 @@ def pair_workers(episodes: Sequence[Episode]) -> list[Episode]:
     for place, (mirror, *more) in mirrors.items():
         missed = whole[place].step
         alone = not more and len(mirrors[mirror]) == 1
-        if missed.cause in _MISSED and alone and is_no_chance(missed, whole[mirror].step):
+        if (
+            missed.cause in _MISSED
+            and alone
+            and place not in blamed
+            and is_no_chance(missed, whole[mirror].step)
+        ):
             blamed[place] = blamed[mirror] = _either(missed, whole[mirror].step)
     return [_reblamed(one, blamed) for one in episodes]
 

@@ -8,7 +8,7 @@ from typing import Final, NamedTuple, final
 
 from resledger.projections.drift import doubts, timing
 from resledger.projections.drift.journal import Amounts, Entry, Journal, Thaw
-from resledger.projections.drift.state import Reading, Series, Timing
+from resledger.projections.drift.state import Reading, Series, Shift, Timing
 from resledger.projections.drift.timing import Tried
 from resledger.projections.drift.window import Window
 from resledger.projections.fold.log_point import LogPoint
@@ -80,6 +80,7 @@ class Case:
             entries_near(journal, here, near) if near and reading.frozen_since else self.entries
         )
         self.is_at_edge = reading.basis == "charged" and any(_is_edge(one) for one in beside)
+        self._dates = timing.Dates(self.entries, reading)
         self._windows: dict[str, Window] = {}
         self._slack: dict[str, tuple[int, int]] = {}
 
@@ -186,9 +187,23 @@ class Case:
 
     def under(self, types: int, shift: int) -> Amounts:
         """The differences, had the ledger taken the events by their dates, some of them shifted."""
-        seen = timing.seen(self.entries, self.reading, types, shift)
+        seen = self._dates.seen(types, shift)
         differences = self.reading.differences
         return {name: by - self.window(name).figure(seen) for name, by in differences.items()}
+
+    def agrees_under(self, shift: Shift) -> bool:
+        """A quick test, which adds up the few entries that the shift moves across the report."""
+        reading, seen = self.reading, self._dates.seen(shift.types, (shift.low + shift.high) // 2)
+        offset: int = reading.offset
+        moved = [one for one, was in zip(self.entries, seen) if was != (one.offset < offset)]
+        for name, difference in reading.differences.items():
+            rest: int = difference
+            for one in moved:
+                by = effect(one, reading.basis, name)
+                rest += by if one.offset < offset else -by
+            if rest:
+                return False
+        return True
 
     def open_thaw(self) -> Thaw | None:
         """The last thaw before the report, if no rebuild or agreeing report has followed it."""
@@ -312,6 +327,11 @@ def _despite_timing(
         if learning and in_log == none:
             timing.score(known.in_log_order, True)
         return Judgement(in_log, stands=not case.equals(in_log, none), exact=in_log == none)
+    if previous == none and (shift := timing.learnt_shift(known)) and case.agrees_under(shift):
+        if learning:
+            timing.score(known.in_log_order, in_log == none)
+            timing.score_shifts(known, True)
+        return Judgement(none, exact=True)
     trial = _try_shifts(case, known)
     usual = (
         [in_log]

@@ -13,14 +13,16 @@ from typing import Final
 
 from msgspec.structs import replace
 
-from resledger.projections.drift.journal import Journal, is_unmistakable
+from resledger.projections.drift.journal import is_unmistakable
 from resledger.projections.drift.judge import Case
 from resledger.projections.drift.state import LENIENT_PROOF, Observation, Run
 from resledger.projections.drift.timing import APART, NEAR
+from resledger.projections.drift.watch import Watch
 
 _IMPOSSIBLE: Final = LENIENT_PROOF / 3 + 0.01
 _IMPOSSIBLE_AND_QUIET: Final = LENIENT_PROOF / 2 + 0.01
 _WAVERINGS_FOR_LAG: Final = 2
+_MOST_UNGRADED: Final = 256
 
 
 def weigh_strictly(run: Run, excused: bool, stands: bool) -> None:
@@ -36,29 +38,33 @@ def looks_like_lag(run: Run) -> bool:
 
 
 def weigh_leniently(
-    run: Run, resource: str, journal: Journal, near: int, until: int, has_rounds: bool
+    run: Run, resource: str, watch: Watch, near: int, until: int, has_rounds: bool
 ) -> None:
     """Grade the reports dated by `until`."""
-    while run.ungraded and run.ungraded[0].reading.at <= until:
-        seen = run.ungraded.pop(0)
-        grade(run, resource, seen, Case(journal, seen.reading, near, has_rounds), usual=False)
+    while run.ungraded:
+        reading = watch.state.ungraded[run.ungraded[0].offset]
+        if reading.at > until and len(run.ungraded) <= _MOST_UNGRADED:
+            break
+        case = Case(watch.journal, reading, near, has_rounds)
+        grade(run, resource, run.ungraded.pop(0), case, usual=False)
 
 
-def excuse_if_ahead(run: Run, journal: Journal, now: int) -> bool:
+def excuse_if_ahead(run: Run, watch: Watch, now: int) -> bool:
     """Excuse the recent reports that the ledger has now caught up with. Is that a sign of lag?"""
     is_lag = False
     for number, seen in enumerate(run.ungraded):
-        recent = run.unexcused and not seen.excused and now - seen.reading.at <= NEAR
-        if recent and Case(journal, seen.reading, 0, False).matches_later_figure():
+        reading = watch.state.ungraded[seen.offset]
+        recent = run.unexcused and not seen.excused and now - reading.at <= NEAR
+        if recent and Case(watch.journal, reading, 0, False).matches_later_figure():
             run.ungraded[number] = replace(seen, excused=True)
             run.unexcused, run.ran_ahead = run.unexcused - 1, run.ran_ahead + 1
-            is_lag |= run.ran_ahead > 1 or is_unmistakable(seen.reading.differences)
+            is_lag |= run.ran_ahead > 1 or is_unmistakable(reading.differences)
     return is_lag
 
 
 def grade(run: Run, resource: str, seen: Observation, case: Case, usual: bool) -> None:
     """`usual`: the residual is under the worker's usual timing, and not just in log order."""
-    at, frozen_since = seen.reading.at, seen.reading.frozen_since
+    at, frozen_since = case.reading.at, case.reading.frozen_since
     # A residual that no timing excused before the freeze is no sign of waiting after it.
     waits = case.awaits_rebuild() and not (usual and seen.stands and not run.excusable)
     if waits or (case.is_at_edge and not (seen.stands and usual)):

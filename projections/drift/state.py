@@ -105,7 +105,7 @@ class Change(Struct, gc=False, array_like=True):
 class Observation(Struct, frozen=True, gc=False, array_like=True):
     """A report that differed, as one of its resources saw it."""
 
-    reading: Reading
+    offset: int  # Of its reading, which is kept once for all its resources.
     stands: bool  # It differed just as the one before did.
     grows: bool
     excused: bool  # It is a figure that the ledger had since the one before.
@@ -187,6 +187,7 @@ class Comparison(Struct, gc=False, omit_defaults=True):
     series: list[Series] = []
     timing: Timing = field(default_factory=Timing)
     pending: list[Reading] = []  # Waiting for late events.
+    ungraded: dict[int, Reading] = {}  # By offset, for the runs' observations.
     changes: list[Change] = []
     ended: list[Ended] = []
     baffled: bool = False  # A change has fitted no mistake.

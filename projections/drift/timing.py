@@ -10,7 +10,7 @@ rest predict the next one exactly, so that even a leak of one task on a busy wor
 
 from collections.abc import Iterator
 from math import log2
-from typing import Final
+from typing import Final, final
 
 from resledger.projections.drift.journal import Amounts, Entry
 from resledger.projections.drift.state import Comparison, Reading, Record, Shift, Timing
@@ -18,7 +18,7 @@ from resledger.projections.fold.arithmetic import by_name
 from resledger.projections.fold.rules import MAX_SKEW
 from resledger.schemas.events import Basis
 from resledger.schemas.rows import TimingRow
-from resledger.schemas.times import HOUR, SECOND
+from resledger.schemas.times import END_OF_TIME, HOUR, SECOND
 
 NEAR: Final = 5 * SECOND  # The least allowance.
 APART: Final = 4 * SECOND  # Reports that are closer share their excuses, and count as one.
@@ -39,6 +39,7 @@ _SURE_ODDS: Final = 3.2
 _REMEMBERED_REPORTS: Final = 64
 _MOST_SHIFTS: Final = 192
 _STRIKES: Final = 3
+_HITS_TO_SETTLE: Final = 16
 _REPORTS_TO_FORGIVE: Final = 8
 
 Tried = tuple[Shift, Amounts]  # With what it leaves of a report's difference.
@@ -103,14 +104,36 @@ def score(record: Record, hit: bool) -> None:
         record.hits, record.misses = record.hits * 3 // 4, record.misses * 3 // 4
 
 
-def seen(entries: list[Entry], reading: Reading, types: int, shift: int) -> list[bool]:
-    """Which entries a scheduler had applied at the report, under one shift."""
-    shifted, report = SHIFTED_TYPES[types], (reading.at, reading.offset)
-    return [
-        (one.at + shift * (one.type in shifted), one.offset) < report
-        and not (one.frozen and one.samples)
-        for one in entries
-    ]
+@final
+class Dates:
+    """Some entries' dates, relative to a report's."""
+
+    def __init__(self, entries: list[Entry], reading: Reading) -> None:
+        at: int = reading.at
+        self._types: list[str] = [one.type for one in entries]
+        # The greatest shift that leaves each before the report. A skipped tick is never seen.
+        self._limits: list[int] = [
+            -END_OF_TIME
+            if one.frozen and one.samples
+            else at - one.at - (one.offset > reading.offset)
+            for one in entries
+        ]
+
+    def seen(self, types: int, shift: int) -> list[bool]:
+        """Which a scheduler had applied at the report, under one shift."""
+        shifted = SHIFTED_TYPES[types]
+        return [
+            limit >= (shift if kind in shifted else 0)
+            for kind, limit in zip(self._types, self._limits)
+        ]
+
+
+def learnt_shift(timing: Timing) -> Shift | None:
+    """The likeliest, once it has predicted so many reports that the others need not be tried."""
+    if timing.steady.hits < _HITS_TO_SETTLE or best(timing) is not timing.steady:
+        return None
+    standing = [one for one in timing.shifts if not one.failed and not one.residual]
+    return max(standing, key=lambda one: one.high - one.low, default=None)
 
 
 def shifts_to_try(timing: Timing, entries: list[Entry], at: int, reach: int) -> Iterator[Shift]:
@@ -124,13 +147,17 @@ def shifts_to_try(timing: Timing, entries: list[Entry], at: int, reach: int) -> 
         yield Shift(types, low, high, shift.residual, shift.failed)
 
 
+def score_shifts(timing: Timing, hit: bool) -> None:
+    score(timing.steady, hit)
+    timing.strikes += not hit
+    if hit and timing.steady.hits % _REPORTS_TO_FORGIVE == 0:
+        timing.strikes = max(0, timing.strikes - 1)
+
+
 def learn(timing: Timing, tried: list[Tried], kept: list[Tried], hit: bool | None) -> None:
     """Strike out the shifts that are not `kept`. If none is, it may be the report that is wrong."""
     if hit is not None:
-        score(timing.steady, hit)
-        timing.strikes += not hit
-        if hit and timing.steady.hits % _REPORTS_TO_FORGIVE == 0:
-            timing.strikes = max(0, timing.strikes - 1)
+        score_shifts(timing, hit)
     right, shifts = {id(one) for one, _ in kept or tried}, []
     # A leak can make the wrong shift look right for one report, so each gets a second chance.
     for one, left in tried:

@@ -7,12 +7,14 @@ figure is the sum over the jobs, so a few nearby events leave only a few possibl
 """
 
 from bisect import bisect_left, bisect_right
-from typing import Final, final
+from operator import attrgetter
+from typing import Final, final, get_args
 
 from resledger.projections.drift.journal import Entry
 from resledger.schemas.events import MAX_AMOUNT, Basis
 
 _ENDED: Final = -1
+_FIGURES: Final = {basis: attrgetter(basis) for basis in get_args(Basis)}
 _MOST_SUMS: Final = 2048  # Past that, anything within the bounds is taken to be possible.
 
 
@@ -61,18 +63,15 @@ class Window:
 
     def __init__(self, entries: list[Entry], offset: int, basis: Basis, resource: str) -> None:
         self._in_log = [entry.offset < offset for entry in entries]
-        changed = {
-            change.job
-            for entry in entries
-            for change in entry.changes
-            if change.before != change.after
-        }
         tracks: dict[str, _Track] = {}
+        changed: set[str] | None = None
         for number, entry in enumerate(entries):
             if entry.changes and not entry.repeat:
                 _add_changes(tracks, number, entry, basis, resource)
-            if basis == "charged":
+            if basis == "charged" and entry.samples:
                 # A skipped tick is among the doubts, which cannot tell how it mixes with a change.
+                if entry.frozen and changed is None:
+                    changed = {c.job for one in entries for c in one.changes if c.before != c.after}
                 _add_samples(tracks, number, entry, resource, changed if entry.frozen else None)
         self._tracks = list(tracks.values())
         for track in self._tracks:
@@ -144,16 +143,16 @@ def _bounds(choices: list[list[int]]) -> tuple[int, int]:
 def _add_changes(
     tracks: dict[str, _Track], number: int, entry: Entry, basis: Basis, resource: str
 ) -> None:
-    held: Basis = "reserved" if basis == "charged" else basis
+    held, charged = _FIGURES["reserved" if basis == "charged" else basis], _FIGURES[basis]
     for change in entry.changes:
         before, after = change.before, change.after
         if before == after:
             continue
         was, was_charged, now, now_charged = _ENDED, 0, _ENDED, 0
         if before is not None:
-            was, was_charged = before.on(held).get(resource, 0), before.on(basis).get(resource, 0)
+            was, was_charged = held(before).get(resource, 0), charged(before).get(resource, 0)
         if after is not None:
-            now, now_charged = after.on(held).get(resource, 0), after.on(basis).get(resource, 0)
+            now, now_charged = held(after).get(resource, 0), charged(after).get(resource, 0)
         track = tracks.get(change.job)
         if track is None:
             track = tracks[change.job] = _Track(was, was_charged)
@@ -168,9 +167,9 @@ def _add_samples(
     tracks: dict[str, _Track], number: int, entry: Entry, resource: str, only: set[str] | None
 ) -> None:
     for sample in entry.samples:
-        if only is not None and sample.job not in only:
+        if sample.resource != resource or (only is not None and sample.job not in only):
             continue
-        if sample.resource == resource and 0 <= sample.after <= MAX_AMOUNT:
+        if 0 <= sample.after <= MAX_AMOUNT:
             track = tracks.get(sample.job)
             if track is None:
                 reserved = _ENDED if sample.reserved is None else sample.reserved

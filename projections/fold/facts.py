@@ -11,7 +11,7 @@ from typing import Final, final
 from mypy_extensions import mypyc_attr
 
 from resledger.projections.fold.log_point import LogPoint, Loss
-from resledger.schemas.events import Status
+from resledger.schemas.events import MAX_RESOURCES, Status
 
 NEVER: Final = -1  # Before every event.
 ABSENT: Final = -1  # Less than every amount.
@@ -89,10 +89,10 @@ class Job:
         hold = self.find(resource)
         return ABSENT if hold is None else hold.sample
 
-    def hold(self, resource: str) -> Hold:
-        """The job's hold on that resource, which is made if there is none."""
+    def hold(self, resource: str) -> Hold | None:
+        """The job's hold on that resource. One is made if there is none, and room for it."""
         hold = self.find(resource)
-        if hold is None:
+        if hold is None and len(self.holds) < MAX_RESOURCES:
             hold = Hold(resource, ABSENT, ABSENT)
             self.holds += (hold,)
         return hold
@@ -104,11 +104,12 @@ class Job:
         return None
 
     def reserve(self, amounts: dict[str, int]) -> None:
-        """Replace the reservation, and keep the samples."""
+        """Replace the reservation, and keep the samples that there is room for."""
         holds = [Hold(name, amount, self.sample(name)) for name, amount in amounts.items()]
         for hold in self.holds:
             if hold.sample != ABSENT and hold.resource not in amounts:
                 holds.append(Hold(hold.resource, ABSENT, hold.sample))
+        del holds[MAX_RESOURCES:]
         self.holds = tuple(holds)
 
     def label(self, account: str | None, user: str | None, partition: str | None) -> None:

@@ -13,7 +13,7 @@ from resledger.schemas.events import Basis
 class Pool(ChargeListener):
     """What it gives out are copies, and inside only `shift` writes to the totals."""
 
-    __slots__ = ("_distinct", "_holders", "_sums", "observer", "version", "worker")
+    __slots__ = ("_distinct", "_holders", "_sums", "observer", "shifted", "worker")
 
     def __init__(self, worker: Worker, in_use: dict[str, int], counts: Counter[str]) -> None:
         super().__init__(counts)
@@ -24,7 +24,7 @@ class Pool(ChargeListener):
         for resource, amount in sum_jobs(worker).reserved.items():
             self._sums.add(resource, 0, amount)
         self.observer: ChargeListener | None = None  # Hears all that the rules tell this pool.
-        self.version = 0  # Rises with each write to a total.
+        self.shifted: list[str] = []  # The resources written to, until the shard clears it.
         # Kept only from the first time that the distinct figure is asked for.
         self._distinct: dict[str, int] = {}
         self._holders: dict[tuple[str, str], int] | None = None
@@ -32,7 +32,7 @@ class Pool(ChargeListener):
     def shift(self, resource: str, charged: int, reserved: int = 0) -> None:
         frozen = self.worker.frozen_since is not None
         self._sums.add(resource, 0 if frozen else charged, reserved)  # Rule 3: the freeze.
-        self.version += 1
+        self.shifted.append(resource)
 
     def charge(self, name: str, job: Job) -> None:
         for hold in job.holds:
@@ -87,14 +87,15 @@ class Pool(ChargeListener):
             return self._distinct.copy()
         return self.in_use if basis == "charged" else self.reserved
 
-    def overloaded(self) -> list[str]:
+    def resources(self) -> list[str]:
+        return list(self._sums.by_resource)
+
+    def is_overloaded(self, resource: str) -> bool:
         """What is only ever sampled, and never declared or reserved, has no limit."""
-        capacity = self.worker.capacity
-        return [
-            resource
-            for resource, both in self._sums.by_resource.items()
-            if both.charged > capacity.get(resource, 0) and (both.reserved or resource in capacity)
-        ]
+        both, capacity = self._sums.by_resource.get(resource), self.worker.capacity
+        if both is None or both.charged <= capacity.get(resource, 0):
+            return False
+        return both.reserved != 0 or resource in capacity
 
     def unshared(self, job: Job) -> dict[str, int]:
         """What a job that is charged adds to the distinct figure."""

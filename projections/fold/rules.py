@@ -178,8 +178,9 @@ def _tick(worker: Worker, event: Rusage, listener: ChargeListener) -> Refusal:
                 listener.ignore_sample(name, resource, sample, "ignored-sample-untracked")
             elif _precedes(at, job):
                 listener.ignore_sample(name, resource, sample, "ignored-sample-before-start")
+            elif (hold := job.hold(resource)) is None:
+                listener.counts["ignored-sample-too-many"] += 1
             else:
-                hold = job.hold(resource)
                 previous = hold.charge()
                 hold.sample = sample
                 if hold.charge() != previous:

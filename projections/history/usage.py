@@ -1,8 +1,12 @@
 """Usage: what each job held, times how long it held it.
 
 Sums are whole resource-microseconds, so usage over adjoining periods adds up exactly.
+
+A run counts once, however often the log holds it. The fold forgets an end after an hour and would
+take a later repeat for a new run, so the meter remembers when each job has been counted.
 """
 
+from bisect import bisect, bisect_left
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -53,6 +57,7 @@ class _Interval(NamedTuple):
 
 class _MeteredRun(NamedTuple):
     job: Job
+    start: int
     intervals: deque[_Interval]
 
 
@@ -61,7 +66,9 @@ class UsageMeter:
         self._period = period
         self._facts: dict[int, FactTracker] = defaultdict(FactTracker)
         self._runs: dict[str, dict[str, _MeteredRun]] = defaultdict(dict)
-        self._lost_at: dict[tuple[str, str], int] = {}
+        # By worker and job, the start and the end of each run that is over, in order.
+        self._counted: dict[str, dict[str, list[int]]] = defaultdict(dict)
+        self._skipped: set[tuple[str, int]] = set()
         self._scheduler_time = 0
         self._worker_times: dict[str, int] = {}
         self._bucket = (0, 0)  # The bounds of the one last used.
@@ -77,7 +84,7 @@ class UsageMeter:
         facts = self._facts[partition]
         if isinstance(event, Round):
             facts.forget_removed(event.at)
-        elif isinstance(event, WorkerEvent) and not facts.apply(offset, event):
+        elif isinstance(event, WorkerEvent) and self._takes(facts, offset, event):
             worker, runs = facts.workers[event.worker], self._runs[event.worker]
             for job in _affected(event, worker, runs):
                 self._update(event, job, worker.jobs.get(job), runs)
@@ -101,14 +108,31 @@ class UsageMeter:
             )
         ]
 
+    def _takes(self, facts: FactTracker, offset: int, event: WorkerEvent) -> bool:
+        """A tick that a freeze kept out must not get in when it comes again."""
+        if not isinstance(event, Rusage):
+            return not facts.apply(offset, event)
+        tick = event.worker, event.at
+        if tick in self._skipped and event.at < self._worker_times[event.worker]:
+            return False
+        if skipped := facts.apply(offset, event):
+            self._skipped.add(tick)
+        return not skipped
+
     def _update(
         self, event: WorkerEvent, name: str, job: Job | None, runs: dict[str, _MeteredRun]
     ) -> None:
-        run = runs.get(name)
+        run, counted = runs.get(name), self._counted[event.worker]
+        if job is not None and not (run and run.job is job):
+            if bisect(counted.get(name, ()), event.at) % 2:  # Within a run, which it repeats.
+                if run:
+                    runs[name] = run._replace(job=job)
+                return
+            if not isinstance(event, JobStarted | Resync) or job.changed_at != event.at:
+                return  # The fold is following a repeat.
         if run and run.job is not job:
             self._close(runs.pop(name), event.at)
-            if not isinstance(event, JobFinished | JobStarted):
-                self._lost_at[event.worker, name] = event.at
+            _add_span(counted.setdefault(name, []), run.start, event.at)
             run = None
         if job is None:
             return
@@ -117,8 +141,10 @@ class UsageMeter:
         if run is None:
             start = event.at if job.started_at == NEVER else job.started_at
             # A job that was lost and is adopted again has been counted up to its loss.
-            start = max(start, self._lost_at.pop((event.worker, name), start))
-            runs[name] = _MeteredRun(job, deque([_Interval(start, *held)]))
+            bounds = counted.get(name, [])
+            if isinstance(event, Resync) and (before := bisect(bounds, event.at)):
+                start = max(start, bounds[before - 1])
+            runs[name] = _MeteredRun(job, start, deque([_Interval(start, *held)]))
         elif held != run.intervals[-1][1:]:
             intervals = run.intervals
             intervals.append(_Interval(max(event.at, intervals[-1].start), *held))
@@ -153,6 +179,13 @@ class UsageMeter:
             first, last = self._bucket
             yield first, min(end, last) - start
             start = last
+
+
+def _add_span(bounds: list[int], start: int, end: int) -> None:
+    """`bounds` has the starts and ends of spans that do not touch. Any that this meets join it."""
+    if start < end:
+        first, last = bisect_left(bounds, start), bisect(bounds, end)
+        bounds[first:last] = [start] * (first % 2 == 0) + [end] * (last % 2 == 0)
 
 
 def _bucket_of(local: datetime, period: Period) -> tuple[int, int]:

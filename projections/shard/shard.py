@@ -18,7 +18,7 @@ from resledger.projections.fold.rules import Refusal
 from resledger.projections.fold.topology import Topology
 from resledger.projections.shard.outbox import Outbox
 from resledger.schemas.batch import EventBatch
-from resledger.schemas.events import Round, Rusage, WorkerEvent
+from resledger.schemas.events import Round, Rusage, WorkerDeclared, WorkerEvent
 from resledger.schemas.rows import FindingRow, RoundRow
 from resledger.schemas.times import as_datetime
 
@@ -54,21 +54,35 @@ class Shard:
         pool = self.pools.get(name)
         if pool is None:
             pool = self.pools[name] = Pool(Worker(), {}, self.counts)
-        version, watch = pool.version, self.drift.before(event, pool)
+        watch = self.drift.before(event, pool)
         refusal = rules.apply(pool.worker, offset, event, pool)
         self.drift.after(watch, offset, event, pool, refusal)
-        if pool.version != version or type(event) is not Rusage:  # Most ticks change nothing.
+        shifted = pool.shifted
+        if shifted or type(event) is not Rusage:  # Most ticks change nothing.
             self.outbox.add(name)
             if pool.worker.declared is not None:
-                self._note_overloads(name, pool, offset, at)
+                changed = pool.resources() if type(event) is WorkerDeclared else shifted
+                self._note_overloads(name, pool, changed, offset, at)
+            shifted.clear()
         return refusal
 
-    def _note_overloads(self, name: str, pool: Pool, offset: int, at: int) -> None:
-        over = pool.overloaded()
-        if over or name in self.overloads:
-            began = self.overloads.pop(name, {})
-            if over:
-                self.overloads[name] = {one: began.get(one) or LogPoint(offset, at) for one in over}
+    def _note_overloads(
+        self, name: str, pool: Pool, resources: list[str], offset: int, at: int
+    ) -> None:
+        began, last = self.overloads.get(name), ""
+        for resource in resources:
+            if resource is last:  # As for each of a tick's samples.
+                continue
+            last = resource
+            if pool.is_overloaded(resource):
+                if began is None:
+                    began = self.overloads[name] = {}
+                if resource not in began:
+                    began[resource] = LogPoint(offset, at)
+            elif began:
+                began.pop(resource, None)
+        if began is not None and not began:
+            del self.overloads[name]
 
     def _round(self, offset: int, marker: Round) -> rules.Refusal:
         at = as_datetime(marker.at)
@@ -106,7 +120,8 @@ class Shard:
             copy = serialize.restore(serialize.save(rebuilt.worker))
             self.pools[name] = Pool(copy, rebuilt.in_use, self.counts)
             if rebuilt.worker.declared:
-                self._note_overloads(name, self.pools[name], offset, marker.at)
+                resources = [*self.overloads.get(name, ()), *self.pools[name].resources()]
+                self._note_overloads(name, self.pools[name], resources, offset, marker.at)
         self.outbox.add(name)
         self.corrections += 1
         kind, jobs, detail = _describe(pool, rebuilt or RebuiltWorker(Worker(), {}))

@@ -16,33 +16,40 @@ from resledger.schemas.position import TOPOLOGY
 from resledger.schemas.rows import Rejected
 from resledger.schemas.times import as_datetime
 from resledger.streams.log import schema_registry
-from resledger.streams.log.protocol import Record, RecordBatch
+from resledger.streams.log.protocol import Log, Record, RecordBatch
 
 
 async def decode(
-    batch: RecordBatch, partitions: int, keys: Collection[bytes] | None = None, bulk: bool = False
+    batch: RecordBatch, log: Log, keys: Collection[bytes] | None = None, bulk: bool = False
 ) -> EventBatch:
     """Decode a batch, asking the Schema Registry for whatever it needs."""
-    while True:
-        try:
-            return decode_batch(batch, partitions, keys, bulk)
-        except schema_registry.SchemaNeeded as needed:
-            await schema_registry.look_up(needed.schema_id)
+    try:
+        return decode_batch(batch, log.partitions, keys, bulk)
+    except schema_registry.SchemaNeeded:
+        known = await schema_registry.look_up(log, batch.records)
+        return decode_batch(batch, log.partitions, keys, bulk, known)
 
 
 def decode_batch(
-    batch: RecordBatch, partitions: int, keys: Collection[bytes] | None = None, bulk: bool = False
+    batch: RecordBatch,
+    partitions: int,
+    keys: Collection[bytes] | None = None,
+    bulk: bool = False,
+    known: schema_registry.Known | None = None,
 ) -> EventBatch:
     """With `keys`, other workers' records are passed over unread. `bulk` changes only the speed."""
-    partition, events, rejected = batch.partition, [], []
-    records = batch.records if keys is None or partition == TOPOLOGY else _only(batch, keys)
+    partition, events, rejected, records = batch.partition, [], [], batch.records
+    if partition == TOPOLOGY:
+        records = [record for record in records if not schema_registry.is_mark(record)]
+    elif keys is not None:
+        records = _only(batch, keys, known)
     ready: list[Event | None] = [None] * len(records)
     if bulk:
-        ready = bulk_decode.decode_many([_unframed(record) for record in records])
+        ready = bulk_decode.decode_many([_unframed(record, known) for record in records])
     for record, event in zip(records, ready):
         try:
             if event is None:
-                event = avro.decode(schema_registry.unframed(record.value))
+                event = avro.decode(schema_registry.unframed(record, known))
             if event.at // 1000 > record.timestamp:  # Seldom, and the call is dear.
                 check_date(event, record.timestamp * 1000)
             _check_place(event, record.key, partition, partitions)
@@ -53,24 +60,26 @@ def decode_batch(
     return EventBatch(partition, events, rejected, batch.end)
 
 
-def _only(batch: RecordBatch, keys: Collection[bytes]) -> list[Record]:
+def _only(
+    batch: RecordBatch, keys: Collection[bytes], known: schema_registry.Known | None
+) -> list[Record]:
     rounds = avro.headers_of("round")
     return [
         record
         for record in batch.records
-        if record.key is None or record.key in keys or _unframed(record).startswith(rounds)
+        if record.key is None or record.key in keys or _unframed(record, known).startswith(rounds)
     ]
 
 
-def _unframed(record: Record) -> bytes:
+def _unframed(record: Record, known: schema_registry.Known | None) -> bytes:
     """Empty if it cannot be an event."""
     value: bytes = record.value or b""
-    if value and value[0] == 0:
-        try:
-            return schema_registry.unframed(value)
-        except InvalidEvent:
-            return b""
-    return value
+    if len(value) > 1 and value[0] == 0xC3 and value[1] == 1:  # Single-object encoding.
+        return value
+    try:
+        return schema_registry.unframed(record, known)
+    except InvalidEvent:
+        return b""
 
 
 def _check_place(event: Event, key: bytes | None, partition: int, partitions: int) -> None:

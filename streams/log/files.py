@@ -2,14 +2,13 @@
 
 import codecs
 import os
-import zlib
 from collections.abc import Iterable, Iterator
 from datetime import datetime
 from typing import Any, BinaryIO, Final
 
 import fastavro
 import msgspec
-from fastavro.schema import SchemaParseException, UnknownType, to_parsing_canonical_form
+from fastavro.schema import to_parsing_canonical_form
 
 from resledger.schemas import avro
 from resledger.schemas.errors import BadInput, InvalidEvent
@@ -18,11 +17,6 @@ from resledger.schemas.json_form import parse_line, to_json, with_times
 from resledger.schemas.times import micros, now
 
 MAX_LINE_BYTES: Final = 64 << 20
-
-_DAMAGE: Final = (
-    EOFError, LookupError, ValueError, TypeError, OverflowError, MemoryError, RecursionError,
-    SchemaParseException, UnknownType, zlib.error, AttributeError, msgspec.DecodeError,
-)  # fmt: skip
 
 
 def lines(stream: BinaryIO) -> Iterator[tuple[int, bytes]]:
@@ -87,7 +81,7 @@ def read_avro(stream: BinaryIO) -> Iterator[tuple[int, Event]]:
             number += 1
     except BadInput as error:
         raise BadInput(f"record {number}: {error}") from None
-    except _DAMAGE as error:
+    except Exception as error:  # Each codec has its own for damage, and so has each part of Avro.
         raise BadInput(
             f"record {number}: this is not a whole Avro container file of events ({error!r:.100})"
         ) from None
@@ -102,16 +96,16 @@ def avro_record(event: Event) -> tuple[str, Any]:
     return _full_name(TYPE_NAMES[type(event)]), msgspec.json.decode(msgspec.json.encode(event))
 
 
-def write_avro(stream: BinaryIO, records: Iterable[tuple[str, Any]]) -> None:
+def write_avro(stream: BinaryIO, records: Iterable[tuple[str, Any]], name: str) -> None:
     """Write what `avro_record` gave, after any events that the file already holds."""
-    schema = fastavro.parse_schema([avro.newest(name).definition for name in EVENT_TYPES])
+    schema = fastavro.parse_schema([avro.newest(kind).definition for kind in EVENT_TYPES])
     if stream.tell():
         stream.seek(0)
         try:
             found = to_parsing_canonical_form(fastavro.reader(stream).writer_schema)
-        except _DAMAGE:
+        except Exception:
             found = None
         if found != to_parsing_canonical_form(schema):
-            raise BadInput(f"{stream.name} does not hold today's event schemas: name a new file")
+            raise BadInput(f"{name} does not hold today's event schemas: name a new file")
         stream.seek(0, os.SEEK_END)
     fastavro.writer(stream, schema, records, codec="deflate")

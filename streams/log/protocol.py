@@ -10,6 +10,7 @@ from resledger.streams.log.address import LogAddress
 
 # The topics that workers write. Each keeps the latest value of a key.
 Output = Literal["pools", "drift", "rejected", "checkpoints", "milestones"]
+DERIVED: Final[Sequence[Output]] = "checkpoints", "milestones", "pools", "drift"
 
 # Enough to decode in bulk, and little enough for a query to wait for and for memory to hold.
 _PIECE_BYTES: Final = 128 << 10
@@ -55,6 +56,9 @@ class Log(Protocol):
 
     async def ends(self) -> Position:
         """The present end of each partition, and of the topology."""
+
+    async def appended_since(self, partitions: Iterable[int], ms: int) -> Position:
+        """The first offset appended at that time or later, in each partition that has one."""
 
     def read(
         self, start: Mapping[int, int], end: Mapping[int, int] | None = None

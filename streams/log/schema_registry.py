@@ -1,28 +1,46 @@
-"""Records in Confluent's Schema Registry framing: a zero byte and a schema id before the Avro.
+"""Records that name their schema by an id in Confluent's Schema Registry, in a prefix or a header.
 
-Whether such a record is an event cannot be known without the registry. Rejecting it meanwhile
-would make the result depend on the registry's uptime, so the fold waits instead.
+Only the registry can say whether such a record is an event. The result must depend on the log
+alone, so a mark on the topology topic says whether the log uses a registry. With no mark these
+records are rejected. With one the fold waits for the registry, however long that is away.
 """
 
 import asyncio
 import json
 import os
+from collections.abc import Iterable, Mapping
+from contextlib import aclosing
 from typing import Final
+from uuid import UUID
+from weakref import WeakKeyDictionary, WeakSet
 
 from fastavro.schema import SchemaParseException, UnknownType
 
 from resledger.schemas import avro
-from resledger.schemas.errors import InvalidEvent, LedgerError
+from resledger.schemas.errors import InvalidEvent, LedgerError, Unavailable, Unreachable
+from resledger.schemas.position import TOPOLOGY
+from resledger.streams.log.protocol import Log, Message, Record
 from resledger.streams.util.secrets import read_secret
 
-_FRAME_BYTES: Final = 5
+SchemaId = int | UUID
+Known = Mapping[SchemaId, bytes | str]  # The header of one of our schemas, or why there is none.
+
+MARK: Final[Message] = TOPOLOGY, b"schema-registry", b"This log uses a Schema Registry."
+NOT_IN_USE: Final = "this log uses no Schema Registry"
+_ADVICE: Final = "if it should, set RESLEDGER_REGISTRY and run `resledger use-registry`"
+
+_ID_HEADER: Final = "__value_schema_id"
+_PREFIX_BYTES: Final = 5
+_GUID_BYTES: Final = 17
 _NO_SUCH_SCHEMA: Final = 40403
 
-_headers: dict[int, bytes | None] = {}  # By schema id. None is a schema that is not ours.
+_headers: dict[SchemaId, bytes | None] = {}  # None is a schema that is not ours.
+_marked: Final[WeakSet[Log]] = WeakSet()
+_unmarked_until: Final[WeakKeyDictionary[Log, int]] = WeakKeyDictionary()
 
 
 class SchemaNeeded(LedgerError):
-    def __init__(self, schema_id: int, why: str = "it has not been looked up") -> None:
+    def __init__(self, schema_id: SchemaId, why: str = "it has not been looked up") -> None:
         super().__init__(schema_id, why)
         self.schema_id = schema_id
 
@@ -30,51 +48,109 @@ class SchemaNeeded(LedgerError):
         return "a record needs schema {} of a Schema Registry, and {}".format(*self.args)
 
 
-def schema_id(value: bytes | None) -> int:
-    """0 if the record is not framed for a registry. Ids begin at 1."""
-    framed = value and value[0] == 0 and _FRAME_BYTES < len(value) <= avro.MAX_RECORD_BYTES
-    return int.from_bytes(value[1:_FRAME_BYTES]) if value and framed else 0
+def is_configured() -> bool:
+    return bool(os.environ.get("RESLEDGER_REGISTRY"))
 
 
-def unframed(value: bytes | None) -> bytes:
-    """The same record in single-object encoding."""
-    if not value or not (number := schema_id(value)):
-        return value or b""
-    if number not in _headers:
-        raise SchemaNeeded(number)
-    if (header := _headers[number]) is None:
-        raise InvalidEvent(f"the registry's schema {number} is none of ours", "unknown-schema")
-    return header + value[_FRAME_BYTES:]
+def is_mark(record: Record) -> bool:
+    return (record.key, record.value) == MARK[1:]
 
 
-async def look_up(number: int) -> None:
-    text = await asyncio.to_thread(_fetch, number)
+async def is_marked(log: Log) -> bool:
+    if log not in _marked:
+        start = {TOPOLOGY: _unmarked_until.get(log, 0)}
+        async with aclosing(log.read(start, await log.ends())) as batches:
+            async for batch in batches:
+                if any(map(is_mark, batch.records)):
+                    _marked.add(log)
+                _unmarked_until[log] = batch.end
+    return log in _marked
+
+
+def schema_id(record: Record) -> SchemaId | None:
+    return _split(record)[0]
+
+
+def unframed(record: Record, known: Known | None) -> bytes:
+    """The record's value in single-object encoding."""
+    wanted, body = _split(record)
+    if wanted is None:
+        return body
+    if known is None:
+        raise SchemaNeeded(wanted)
+    if isinstance(header := known[wanted], str):
+        raise InvalidEvent(header, "unknown-schema")
+    return header + body
+
+
+def _split(record: Record) -> tuple[SchemaId | None, bytes]:
+    value = record.value or b""
+    if value[: avro.HEADER_BYTES] in avro.all_schemas() or len(value) > avro.MAX_RECORD_BYTES:
+        return None, value
+    # Only Kafka's records have headers.
+    in_header = dict(getattr(record, "headers", ())).get(_ID_HEADER) or b""
+    if len(in_header) == _GUID_BYTES and in_header[0] == 1:
+        return UUID(bytes=in_header[1:]), value
+    if len(in_header) == _PREFIX_BYTES and in_header[0] == 0:
+        return int.from_bytes(in_header) or None, value
+    if len(value) > _PREFIX_BYTES and value[0] == 0 and any(value[:_PREFIX_BYTES]):
+        return int.from_bytes(value[:_PREFIX_BYTES]), value[_PREFIX_BYTES:]
+    return None, value
+
+
+async def look_up(log: Log, records: Iterable[Record]) -> Known:
+    """In order, so that a failure is of the first record that cannot be read."""
+    ids = list(dict.fromkeys(filter(None, map(schema_id, records))))
     try:
-        header = avro.header_for(json.loads(text)) if text else None
-    except (ValueError, LookupError, TypeError, SchemaParseException, UnknownType):
-        header = None
-    _headers[number] = header if header in avro.all_schemas() else None
+        marked = await is_marked(log)
+    except (Unavailable, Unreachable) as error:
+        raise SchemaNeeded(ids[0], f"the log cannot yet say if it uses one: {error}") from None
+    known: dict[SchemaId, bytes | str] = {}
+    for wanted in ids:
+        if marked:
+            header = await _header(wanted)
+            known[wanted] = header or f"the registry's schema {wanted} is none of ours"
+        elif is_configured() and await _header(wanted):
+            # The first release had no mark, and its logs must not lose their events in silence.
+            raise SchemaNeeded(wanted, f"{NOT_IN_USE} yet: run `resledger use-registry`")
+        else:
+            known[wanted] = f"it seems to name schema {wanted}, and {NOT_IN_USE}: {_ADVICE}"
+    return known
 
 
-def _fetch(number: int) -> str | None:
-    if not (url := os.environ.get("RESLEDGER_REGISTRY")):
-        raise SchemaNeeded(number, "none is set: give its address in RESLEDGER_REGISTRY")
+async def _header(wanted: SchemaId) -> bytes | None:
+    if wanted not in _headers:
+        text = await asyncio.to_thread(_fetch, wanted)
+        try:
+            header = avro.header_for(json.loads(text)) if text else None
+        except (ValueError, LookupError, TypeError, SchemaParseException, UnknownType):
+            header = None
+        _headers[wanted] = header if header in avro.all_schemas() else None
+    return _headers[wanted]
+
+
+def _fetch(wanted: SchemaId) -> str | None:
+    if not is_configured():
+        raise SchemaNeeded(wanted, "none is set: give its address in RESLEDGER_REGISTRY")
     try:
         from confluent_kafka.schema_registry import SchemaRegistryClient
         from confluent_kafka.schema_registry.error import SchemaRegistryError
     except ImportError:
-        raise SchemaNeeded(number, 'that takes the extra: pip install ".[registry]"') from None
-    settings = {"url": url, "max.retries": 0, "timeout": 10}
+        raise SchemaNeeded(wanted, 'that takes the extra: pip install ".[registry]"') from None
+    settings = {"url": os.environ["RESLEDGER_REGISTRY"], "max.retries": 0, "timeout": 10}
     if credentials := read_secret("RESLEDGER_REGISTRY_AUTH"):
         settings["basic.auth.user.info"] = credentials
     try:
         with SchemaRegistryClient(settings) as client:
-            text: str | None = client.get_schema(number).schema_str
+            if isinstance(wanted, UUID):
+                text: str | None = client.get_schema_by_guid(str(wanted)).schema_str
+            else:
+                text = client.get_schema(wanted).schema_str
     except SchemaRegistryError as error:
         if error.error_code == _NO_SUCH_SCHEMA:
             return None
-        raise SchemaNeeded(number, f"the registry answers HTTP {error.http_status_code}") from None
+        raise SchemaNeeded(wanted, f"the registry answers HTTP {error.http_status_code}") from None
     except Exception as error:  # Which HTTP library raised it depends on what is installed.
         why = f"the one in RESLEDGER_REGISTRY cannot be reached ({type(error).__name__})"
-        raise SchemaNeeded(number, why) from None
+        raise SchemaNeeded(wanted, why) from None
     return text

@@ -84,7 +84,7 @@ class LogSource:
             async with aclosing(self.log.read(dict(reached), ends)) as batches:
                 async for batch in batches:
                     for piece in batch.pieces():
-                        yield await decode(piece, self.partitions, keys, bulk)
+                        yield await decode(piece, self.log, keys, bulk)
                     done += batch.end - reached[batch.partition]
                     reached[batch.partition] = batch.end
                     if self._progress:

@@ -1,7 +1,6 @@
 """Moving events from any source to any sink: publishing, export and import."""
 
 import asyncio
-import logging
 import marshal
 from collections.abc import Iterable
 from contextlib import aclosing
@@ -15,19 +14,18 @@ from resledger.streams.replay.reader import FileSource, LogSource
 from resledger.streams.transfer.merge import Export
 from resledger.streams.transfer.sinks import Sink
 
-logger = logging.getLogger(__name__)
-
 _BATCH: Final = 10_000
 
 
 class Published(NamedTuple):
     events: int
     left_out: int = 0
+    partial_rounds: int = 0
 
 
 async def publish_file(source: FileSource, sink: Sink) -> Published:
     """A bad line appends nothing: events wait in a temporary file until all are checked."""
-    count, batches = 0, []
+    count = batches = 0
     with TemporaryFile() as spool:
         prepared: list[Any] = []
         for number, event in source.numbered():
@@ -39,20 +37,12 @@ async def publish_file(source: FileSource, sink: Sink) -> Published:
             if len(prepared) >= _BATCH:
                 marshal.dump(marshal.dumps(prepared), spool)
                 prepared = []
-                batches.append(number)
+                batches += 1
                 await asyncio.sleep(0)  # Ctrl-C is a cancellation, which needs an await to land.
         spool.seek(0)
-        done = 0
-        try:
-            for last in batches:
-                await sink.append(marshal.loads(marshal.load(spool)))
-                done = last
-            await sink.append(prepared)
-        except BaseException:
-            if batches:
-                place = source.place(done)
-                logger.warning("Cut short. Appended up to %s, and perhaps one batch more.", place)
-            raise
+        for _ in range(batches):
+            await sink.append(marshal.loads(marshal.load(spool)))
+        await sink.append(prepared)
     return Published(count)
 
 
@@ -89,4 +79,4 @@ async def publish_log(source: LogSource, sink: Sink) -> Published:
         async for event in events:
             await batcher.add(event)
     await batcher.flush()
-    return Published(batcher.count, export.rejected)
+    return Published(batcher.count, export.rejected, len(export.partial_rounds))

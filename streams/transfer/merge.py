@@ -18,12 +18,12 @@ class _Cursor:
         self.events: deque[Event] = deque()
         self.rejected = 0
         self._batches = batches
-        self._partitions = source.partitions
+        self._log = source.log
         self._bulk = sum(source.ends.values()) > RECORDS_WORTH_LOADING
 
     async def refill(self) -> None:
         while not self.events and (batch := await anext(self._batches, None)):
-            decoded = await decode(batch, self._partitions, bulk=self._bulk)
+            decoded = await decode(batch, self._log, bulk=self._bulk)
             self.events.extend(event for _, event in decoded.events)
             self.rejected += len(decoded.rejected)
 
@@ -32,10 +32,12 @@ class Export:
     """Each partition keeps its order, and between them time decides.
 
     A round waits until every partition has come to one, and is given once. So each event stays on
-    its own side of each marker, however it is dated.
+    its own side of each marker, however it is dated. A round that some partition lacks at that
+    point is left out: a restore would send it to all, and so put later events before it.
     """
 
     def __init__(self, source: LogSource) -> None:
+        self.partial_rounds: set[Round] = set()
         self._source = source
         self._cursors: dict[int, _Cursor] = {}
 
@@ -48,6 +50,7 @@ class Export:
         log, ends, cursors = self._source.log, self._source.ends, self._cursors
         ready: list[tuple[int, int]] = []  # A heap of each cursor's next time, and the cursor.
         held: dict[int, Round] = {}  # The cursors whose next event is a round.
+        given: set[Round] = set()
 
         async def line_up(partition: int) -> None:
             cursor = cursors[partition]
@@ -66,8 +69,13 @@ class Export:
                 if held and all(partition == TOPOLOGY for _, partition in ready):
                     marker = min(held.values(), key=lambda marker: (marker.at, marker.round))
                     if not ready or marker.at < ready[0][0]:
-                        yield marker
-                        for partition in [p for p in held if held[p] == marker]:
+                        reached = [p for p in held if held[p] == marker]
+                        if len(reached) == log.partitions and marker not in self.partial_rounds:
+                            given.add(marker)
+                            yield marker
+                        elif marker not in given:
+                            self.partial_rounds.add(marker)
+                        for partition in reached:
                             del held[partition]
                             cursors[partition].events.popleft()
                             await line_up(partition)

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, Protocol
 
@@ -17,10 +17,13 @@ from resledger.streams.log.open import open_storage
 from resledger.streams.log.protocol import Storage
 from resledger.streams.log.routing import to_messages
 from resledger.streams.outputs import rejection_message
+from resledger.streams.transfer.resume import Resumption
+from resledger.streams.transfer.whole_file import whole_file
 
 
 class Sink(Protocol):
     position: Position
+    held: int  # The records that were there already, and so were not appended again.
 
     def prepare(self, event: Event) -> Sequence[Any]:
         """Check an event and turn it into plain values for `append`, writing nothing."""
@@ -32,15 +35,19 @@ class Sink(Protocol):
 
 
 class LogSink:
-    def __init__(self, storage: Storage) -> None:
+    def __init__(self, storage: Storage, exits: AsyncExitStack) -> None:
         self.position = Position()
+        self.held = 0
         self._log, self._outputs = storage
+        self._resumption = Resumption(self._log, exits)
 
     def prepare(self, event: Event) -> Sequence[Any]:
         return to_messages(event, self._log.partitions)
 
     async def append(self, prepared: Sequence[Any]) -> None:
-        self.position.advance(await self._log.append(prepared))
+        new = await self._resumption.new(prepared, self.position)
+        self.held += len(prepared) - len(new)
+        self.position.advance(await self._log.append(new))
 
     async def set_aside(self, rejected: Rejected) -> str:
         await self._outputs.emit("rejected", [rejection_message(rejected)])
@@ -48,22 +55,23 @@ class LogSink:
 
 
 class FileSink:
-    def __init__(self, address: EventsFile) -> None:
+    def __init__(self, address: EventsFile, path: Path | None) -> None:
         self.position = Position()
-        self._address = address
+        self.held = 0
+        self._address, self._path = address, path
 
     def prepare(self, event: Event) -> Sequence[Any]:
         return [files.avro_record(event) if self._address.is_avro else files.json_line(event)]
 
     async def append(self, prepared: Sequence[Any]) -> None:
-        if self._address.path is None:
+        if self._path is None:
             sys.stdout.buffer.writelines(prepared)
             sys.stdout.buffer.flush()
         elif self._address.is_avro:
-            with _appending(self._address.path) as stream:
-                files.write_avro(stream, prepared)
+            with _appending(self._path) as stream:
+                files.write_avro(stream, prepared, str(self._address))
         else:
-            _append_lines(self._address.path, prepared)
+            _append_lines(self._path, prepared)
 
     async def set_aside(self, rejected: Rejected) -> str:
         line = (rejected.value or b"").rstrip(b"\r\n")
@@ -76,8 +84,6 @@ class FileSink:
 
 @contextmanager
 def _appending(path: Path) -> Iterator[BinaryIO]:
-    if not path.parent.is_dir():
-        raise BadInput(f"{path.parent} does not exist")
     size = path.stat().st_size if path.exists() else 0
     try:
         with path.open("a+b") as stream:
@@ -99,9 +105,18 @@ def _append_lines(path: Path, lines: Sequence[bytes]) -> None:
 
 
 @asynccontextmanager
-async def open_sink(address: SourceAddress, partitions: int | None) -> AsyncIterator[Sink]:
-    if isinstance(address, EventsFile):
-        yield FileSink(address)
-    else:
-        async with open_storage(address, write=True, partitions=partitions) as storage:
-            yield LogSink(storage)
+async def open_sink(
+    address: SourceAddress, partitions: int | None = None, live: bool = False
+) -> AsyncIterator[Sink]:
+    """A file changes only once the block has ended well, unless it is written `live`."""
+    async with AsyncExitStack() as exits:
+        if not isinstance(address, EventsFile):
+            opening = open_storage(address, write=True, partitions=partitions)
+            yield LogSink(await exits.enter_async_context(opening), exits)
+            return
+        path = address.path
+        if path and not path.parent.is_dir():
+            raise BadInput(f"{path.parent} does not exist")
+        if path and not live and (path.is_file() or not path.exists()):
+            path = exits.enter_context(whole_file(path))
+        yield FileSink(address, path)

@@ -143,7 +143,7 @@ class OwnedShards:
     async def _decode_and_fold(self, batch: RecordBatch) -> None:
         while True:
             try:
-                decoded = await decode(batch, self.log.partitions, bulk=True)
+                decoded = await decode(batch, self.log, bulk=True)
                 break
             except schema_registry.SchemaNeeded as needed:
                 batch = await self._pause(batch, needed)
@@ -154,10 +154,10 @@ class OwnedShards:
 
     async def _pause(self, batch: RecordBatch, needed: schema_registry.SchemaNeeded) -> RecordBatch:
         """Fold up to the record that needs the registry, wait a while, and return the rest."""
-        ids = [schema_registry.schema_id(record.value) for record in batch.records]
+        ids = [schema_registry.schema_id(record) for record in batch.records]
         first = ids.index(needed.schema_id)
         before = RecordBatch(batch.partition, batch.records[:first], batch.records[first].offset)
-        await self._fold(before, await decode(before, self.log.partitions))
+        await self._fold(before, await decode(before, self.log))
         reason = f"paused at offset {before.end} of partition {batch.partition}: {needed}"
         if reason != self.paused:
             logger.error("The fold is %s.", reason)

@@ -1,7 +1,7 @@
 """Accounting's runs as events, leaving out what the log already holds.
 
-The fold forgets an end after an hour, so it cannot know an old run that is imported twice.
-The importer reads the log first instead, and that also shows it the runaway jobs.
+A bridge may have published the same run with other times or sizes, and an earlier import may have
+been cut short. So the importer reads the log first, and that also shows it the runaway jobs.
 """
 
 from collections import defaultdict
@@ -58,6 +58,8 @@ class ImportPlanner:
         self._watched = {node for run in runs if run.end is None for node in run.nodes}
         self._facts = FactTracker()
         self._starts: dict[str, set[int]] = defaultdict(set)
+        self._started_on: set[tuple[str, str, int]] = set()
+        self._listed: set[tuple[str, int | None]] = set()  # Each run that a resync has listed.
         self._ends: dict[str, list[int]] = defaultdict(list)
         self._seen: dict[str, int] = {}
         self._resyncs: dict[str, list[int]] = defaultdict(list)
@@ -69,10 +71,14 @@ class ImportPlanner:
         if isinstance(event, Resync):
             for listed in event.jobs:
                 self._note(listed.job, event.at, listed.started_at)
+                if listed.job in self._ids:
+                    self._listed.add((listed.job, listed.started_at))
             if event.complete and event.worker in self._watched:
                 self._resyncs[event.worker].append(event.at)
         elif isinstance(event, JobStarted):
             self._note(event.job, event.at, event.at)
+            if event.job in self._ids:
+                self._started_on.add((event.worker, event.job, event.at))
             twin = self._by_place.get((event.worker, event.at))
             if twin and event.job not in self._ids and _is_raw(twin) != _is_raw(event.job):
                 self._respelt[twin] = event.job
@@ -130,16 +136,25 @@ class ImportPlanner:
             if not ended:
                 plan.runaways.append(Runaway(run, self._seen.get(job, run.start), certain))
                 return
-        plan.known += known
-        if not known:
+        missing = self._unwritten(job, run) if known else set(run.nodes)
+        plan.known += not missing
+        if missing:
             plan.new += 1
             plan.estimated += len(run.nodes) > 1
-            on, labels = list(run.nodes), (run.account, run.user, run.partition)
+            on = [node for node in run.nodes if node in missing or node in on]
+            labels = run.account, run.user, run.partition
             for node, share in run.shares():
-                yield JobStarted(Micros(run.start), node, job, share, *labels)
+                if node in missing:
+                    yield JobStarted(Micros(run.start), node, job, share, *labels)
         if run.end is not None:
             self._seen[job] = max(run.end, self._seen.get(job, 0))
             yield from (JobFinished(Micros(run.end), node, job) for node in on)
+
+    def _unwritten(self, job: str, run: AccountedRun) -> set[str]:
+        """The nodes that an interrupted import did not reach. A bridge's run has none."""
+        written = {node for node in run.nodes if (node, job, run.start) in self._started_on}
+        cut_short = written and (job, run.start) not in self._listed
+        return set(run.nodes) - written if cut_short else set()
 
     def _tracks(self, node: str, name: str, run: AccountedRun) -> bool:
         worker = self._facts.workers.get(node)

@@ -59,9 +59,12 @@ async def layout(admin: Any, topics: Collection[str]) -> Layout:
     return found
 
 
-async def offsets(admin: Any, places: Mapping[int, Any], bound: Bound) -> dict[int, int]:
-    """From each partition's leader, on the word of two brokers that it still leads."""
-    timestamp, isolation = _BOUNDS[bound]
+async def offsets(admin: Any, places: Mapping[int, Any], bound: Bound | int) -> dict[int, int]:
+    """From each partition's leader, on the word of two brokers that it still leads.
+
+    A number is a time in milliseconds, and gives the first offset since, or else -1.
+    """
+    timestamp, isolation = (bound, 0) if isinstance(bound, int) else _BOUNDS[bound]
 
     async def ask(leader: int, some: list[Any]) -> dict[tuple[str, int], int]:
         wanted = defaultdict(list)

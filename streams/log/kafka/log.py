@@ -52,6 +52,10 @@ class KafkaLog:
         stored, readable = await self._reader.bounds(places, "stored", "committed")
         return stored, readable
 
+    async def appended_since(self, partitions: Iterable[int], ms: int) -> Position:
+        (found,) = await self._reader.bounds(self._places(partitions), ms)
+        return Position({partition: offset for partition, offset in found.items() if offset >= 0})
+
     def read(
         self, start: Mapping[int, int], end: Mapping[int, int] | None = None
     ) -> AsyncGenerator[RecordBatch, None]:

@@ -28,7 +28,7 @@ class KafkaReader:
     def __init__(self, address: Kafka) -> None:
         self._address = address
 
-    async def bounds(self, places: Mapping[int, Any], *wanted: Bound) -> list[Position]:
+    async def bounds(self, places: Mapping[int, Any], *wanted: Bound | int) -> list[Position]:
         """Asked for in this order. "committed" stops at the first open transaction."""
         async with with_deadline(self._address), admin_client(self._address) as admin:
             return [Position(await offsets(admin, places, bound)) for bound in wanted]

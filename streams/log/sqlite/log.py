@@ -2,8 +2,10 @@
 
 import asyncio
 import time
+from bisect import bisect_left
 from collections.abc import (
     AsyncGenerator,
+    Iterable,
     Mapping,
     Sequence,
 )
@@ -42,6 +44,13 @@ class EmbeddedLog:
         return await self._database.read(
             lambda db: Position({part: _end(db, part) for part in _TABLES})
         )
+
+    async def appended_since(self, partitions: Iterable[int], ms: int) -> Position:
+        def find(db: Connection) -> Position:
+            firsts = {partition: _first_since(db, partition, ms) for partition in partitions}
+            return Position({p: first for p, first in firsts.items() if first < _end(db, p)})
+
+        return await self._database.read(find)
 
     async def read(
         self, start: Mapping[int, int], end: Mapping[int, int] | None = None
@@ -86,6 +95,12 @@ class EmbeddedLog:
 def _end(db: Connection, partition: int) -> int:
     query = f"SELECT coalesce(max(offset) + 1, 0) FROM {_TABLES[partition]}"
     return int(db.execute(query).fetchone()[0])
+
+
+def _first_since(db: Connection, partition: int, ms: int) -> int:
+    query = f"SELECT appended_ms FROM {_TABLES[partition]} WHERE offset >= ? LIMIT 1"
+    offsets = range(_end(db, partition))
+    return bisect_left(offsets, ms, key=lambda offset: db.execute(query, [offset]).fetchone()[0])
 
 
 def _append(db: Connection, messages: Sequence[Message]) -> Position:
