@@ -11,14 +11,14 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from scoring import SCHEDULERS, trial
 
 HEALTHY_RUNS = {"simulator": 1000, "threaded": 1000, "queue": 300, "agent": 300, "lease": 300}
-FAULTY_RUNS = 120
+FAULTY_RUNS = {"simulator": 400, "threaded": 150, "queue": 120, "agent": 120, "lease": 120}
 
 
 def main(first_seed: int) -> None:
     with Pool() as processes:
-        for mode in "orderly", "flawed", "healthy":
-            for scheduler in SCHEDULERS:
-                runs = HEALTHY_RUNS[scheduler] if mode == "healthy" else FAULTY_RUNS
+        for scheduler in SCHEDULERS:
+            for mode in "orderly", "flawed", "healthy":
+                runs = (HEALTHY_RUNS if mode == "healthy" else FAULTY_RUNS)[scheduler]
                 seeds = range(first_seed, first_seed + runs)
                 results = processes.map(partial(trial, scheduler, mode), seeds, 4)
                 wrong = [n for n, one in zip(seeds, results) if one["alarms"] or one["innocent"]]

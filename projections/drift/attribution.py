@@ -60,7 +60,7 @@ def _fit(mistake: Mistake, scenes: list[Scene], orderly: bool) -> Fit | None:
         for scene in scenes
         for variant in mistake.predict(scene)
         if _may_reach(variant, scene.target)
-        for way in _ways(mistake, scene, variant)
+        for way in _ways(mistake, scene, variant, orderly)
     ]
     if not ways:
         return None
@@ -90,7 +90,7 @@ def _may_reach(variant: list[Effect], target: Amounts) -> bool:
     return True
 
 
-def _ways(mistake: Mistake, scene: Scene, variant: list[Effect]) -> Iterator[_Way]:
+def _ways(mistake: Mistake, scene: Scene, variant: list[Effect], orderly: bool) -> Iterator[_Way]:
     every = [tuple([one.amounts.get(name, 0) for name in scene.target]) for one in variant]
     effects = [one for one, vector in zip(variant, every) if any(vector)]
     vectors, target = list(filter(any, every)), tuple(scene.target.values())
@@ -102,7 +102,8 @@ def _ways(mistake: Mistake, scene: Scene, variant: list[Effect]) -> Iterator[_Wa
         ]
         whole, blamed = len(certain) == len(effects), certain or possible
         tries = 1 if whole else len(effects) ** min(len(counts), 3)
-        exact = not mistake.any_amount and _is_exact(scene, possible, tries)
+        # With mistimed events, a sum that needs any common size may be two steps taken as one.
+        exact = not mistake.any_amount and _is_exact(scene, blamed if orderly else possible, tries)
         stands_out = _stands_out(mistake, scene, blamed, whole)
         if (whole or mistake.guard) and len({one.job for one in blamed}) > mistake.most_jobs:
             certain = possible = [Effect(blamed[0].event, None, {})]

@@ -17,7 +17,7 @@ from resledger.projections.drift.mistakes import MISTAKES
 from resledger.projections.drift.scene import Scene, point
 from resledger.projections.drift.state import Change, Comparison, Effect, EventPoint, Fit, Series
 from resledger.projections.fold.arithmetic import minus, total
-from resledger.projections.fold.facts import Worker
+from resledger.projections.fold.facts import NEVER, Worker
 from resledger.projections.fold.log_point import LogPoint
 from resledger.schemas.times import SECOND
 
@@ -100,6 +100,11 @@ class Inquiry:
                 for blip in self._mine[-count:]:
                     self._state.changes.remove(blip)
                 del self._mine[-count:]
+                for last in self._mine[-1:]:  # It may have been lag too, and the mistake later.
+                    if last.seen_until == NEVER and _fits_lag(last, reach):
+                        last.fits = [
+                            replace(one, convincing=False, exact=False) for one in last.fits
+                        ]
                 return True
         return False
 

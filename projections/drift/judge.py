@@ -81,6 +81,7 @@ class Case:
         )
         self.is_at_edge = reading.basis == "charged" and any(_is_edge(one) for one in beside)
         self._dates = timing.Dates(self.entries, reading)
+        self._is_stale: bool | None = None
         self._windows: dict[str, Window] = {}
         self._slack: dict[str, tuple[int, int]] = {}
 
@@ -220,9 +221,13 @@ class Case:
 
     def awaits_rebuild(self) -> bool:
         """Whether it shows the frozen figure still, with or without the events since the thaw."""
-        thaw, reading = self.open_thaw(), self.reading
-        if thaw is None:
-            return False
+        thaw = self.open_thaw()
+        if thaw is not None and self._is_stale is None:
+            self._is_stale = self._is_stale_since(thaw)
+        return thaw is not None and bool(self._is_stale)
+
+    def _is_stale_since(self, thaw: Thaw) -> bool:
+        reading = self.reading
         moved_on = held = True
         for resource, difference in reading.differences.items():
             margin = self._margin(thaw, resource)

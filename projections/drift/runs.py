@@ -73,7 +73,8 @@ def grade(run: Run, resource: str, seen: Observation, case: Case, usual: bool) -
     possible = case.is_at_edge or (not moved and case.allows(resource))
     run.excusable &= possible
     if not possible and not seen.excused:
-        run.lenient += _IMPOSSIBLE_AND_QUIET if case.window(resource).is_quiet() else _IMPOSSIBLE
+        quiet = moved or case.window(resource).is_quiet()
+        run.lenient += _IMPOSSIBLE_AND_QUIET if quiet else _IMPOSSIBLE
     elif (
         (seen.stands or seen.grows or at == run.first_seen)
         and at >= run.counted_at + APART
