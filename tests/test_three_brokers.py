@@ -98,3 +98,22 @@ async def test_a_leader_that_wakes_from_a_pause_is_not_believed(brokers, log):
         await asyncio.sleep(4)
     for reader in readers:
         assert "meanwhile" in reader.communicate(timeout=90)[0]
+
+
+@pytest.mark.skipif(not os.environ.get("RESLEDGER_TEST_LONG"), reason="set RESLEDGER_TEST_LONG=1")
+async def test_a_worker_waits_as_long_as_its_checkpoints_have_no_leader(brokers, log, workers):
+    address = parse_log(log)
+    coordinator = await brokers.coordinator(address.topic("workers"))
+    home = coordinator % 3 + 1
+    async with admin_client(address) as admin:
+        topic = address.topic("checkpoints"), -1, -1, {0: [home]}, {"cleanup.policy": "compact"}
+        await create_topics(admin, [NewTopic(*topic)])
+    await eventually(lambda: brokers.partitions(address.topic("checkpoints")))
+    await publish(log, start("a"))
+    brokers.stop(home)
+    try:
+        worker = workers.launch(log)
+        await asyncio.sleep(110)  # Longer than any timeout of Faust's.
+    finally:
+        brokers.start(home)
+    assert [row["job"] for row in ask("jobs", worker.wait_for("Serving").url)] == ["a"]

@@ -125,3 +125,8 @@ def test_an_unreachable_broker_is_one_clear_line():
     for command in ["pools"], ["worker", "--port", 0]:
         (line,) = run(*command, "--from", log, status=1).stderr.splitlines()
         assert "cannot reach Kafka at 127.0.0.1" in line
+
+
+def test_a_port_out_of_range_is_a_bad_address():
+    done = run("pools", "--from", "kafka://127.0.0.1:99999/x", status=2)
+    assert "is not kafka://HOST:PORT/NAMESPACE" in done.stderr

@@ -64,7 +64,9 @@ def parse_address(place: str | os.PathLike[str]) -> Address:
         return Service(text.rstrip("/"))
     if "://" in text:
         if match := _KAFKA.fullmatch(text):
-            return Kafka(tuple(match[1].split(",")), match[2])
+            servers = tuple(match[1].split(","))
+            if all(0 < int(server.rpartition(":")[2]) < 1 << 16 for server in servers):
+                return Kafka(servers, match[2])
         raise BadInput(
             f"{text} is not kafka://HOST:PORT/NAMESPACE, such as kafka://127.0.0.1:9092/prod"
         )

@@ -175,7 +175,8 @@ def _create_app(address: Kafka, partitions: int, settings: Settings, scratch: st
         table_standby_replicas=0,
         broker_session_timeout=settings.session_seconds,
         broker_heartbeat_interval=min(1, settings.session_seconds / 4),
-        broker_request_timeout=max(90, settings.session_seconds),
+        # Faust's recovery goes on without a step that took longer, and then hangs.
+        broker_request_timeout=_TEN_YEARS,
         # A spare worker has nothing to poll, and would leave the group for that.
         broker_max_poll_interval=_TEN_YEARS,
         producer_request_timeout=60,

@@ -12,6 +12,7 @@ from resledger.streams.log.kafka.client import connections
 from resledger.streams.log.kafka.connections import Connections
 from resledger.streams.log.kafka.security import security
 
+_ANSWER_SECONDS: Final = 30
 _logger: Final = logging.getLogger("faust.clients")  # Or Faust would log its routine as ours.
 
 
@@ -47,7 +48,11 @@ class _ConsumerThread(driver.AIOKafkaConsumerThread):
 
     def _create_worker_consumer(self, transport: Any) -> Any:
         consumer = super()._create_worker_consumer(transport)
-        Connections.take_over(connections(consumer))
+        Connections.take_over(client := connections(consumer))
+        # Each request still has a limit, which allows for a join that waits out a rebalance.
+        conf = self.app.conf
+        seconds = max(conf.broker_session_timeout, conf.broker_rebalance_timeout) + _ANSWER_SECONDS
+        client._request_timeout_ms = round(1000 * seconds)
         return consumer
 
 

@@ -81,7 +81,7 @@ async def check_admission(owned: OwnedShards, address: Kafka, session_seconds: f
         except Refused as error:
             if isinstance(error, Denied):
                 raise
-            if InvalidSessionTimeoutError.__name__ in str(error):
+            if isinstance(error.__context__, InvalidSessionTimeoutError):
                 raise BadInput(
                     f"the broker refuses a --session-timeout of {session_seconds:g} s: it must be "
                     "from the broker's group.min.session.timeout.ms (6 s by default) to its maximum"

@@ -15,7 +15,10 @@ class Denied(Refused):
     """An ACL is missing."""
 
     def __init__(self, operation: str, resource: str) -> None:
-        super().__init__(f"a Kafka ACL is missing: this user needs {operation} on {resource}")
+        super().__init__(operation, resource)  # As given, so that it can be pickled.
+
+    def __str__(self) -> str:
+        return "a Kafka ACL is missing: this user needs {} on {}".format(*self.args)
 
 
 class TooLarge(Refused):

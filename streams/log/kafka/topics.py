@@ -58,21 +58,26 @@ async def prepare(address: Kafka, partitions: int | None, *, derived: bool = Fal
     async with admin_client(address) as admin:
         found = await _describe(admin, address)
         _check_visible(address, found, needed, "Describe" if derived else "Write")
-        copies, unchecked = await replicas.needed(admin, address, found), set()
+        copies = await replicas.needed(admin, address, found)
+        must_see = set(needed if derived else ())  # The topics whose settings have to be checked.
+
+        async def create(names: list[str], count: int) -> Layout:
+            made, left_out = await _create(admin, address, names, count, copies, needed)
+            must_see.update(left_out.intersection(LOG))
+            return await _await_topics(admin, address, made.issubset)
+
         if "events" not in found.replicas:
             counts = [len(some) for name, some in found.replicas.items() if name != "topology"]
-            first = counts[0] if counts else partitions or DEFAULT_PARTITIONS
-            unchecked |= await _create(admin, address, ["events"], first, copies, needed)
-            found = await _describe(admin, address)
+            count = counts[0] if counts else partitions or DEFAULT_PARTITIONS
+            found = await create(["events"], count)
         count = len(found.replicas["events"])
         if partitions not in (None, count):
             raise BadInput(f"{address} has {count} partitions, and a log's count cannot change")
         _check_replicas(address, found, copies)
-        await _check_settings(admin, address, found, needed if derived else unchecked)
+        await _check_settings(admin, address, found, must_see)
         if missing := [one for one in REQUIRED if one not in {*found.replicas, *found.hidden}]:
-            unchecked = await _create(admin, address, missing, count, copies, needed)
-            found = await _describe(admin, address)
-            await _check_settings(admin, address, found, needed if derived else unchecked)
+            found = await create(missing, count)
+            await _check_settings(admin, address, found, must_see)
     return _check_counts(address, found)
 
 
@@ -109,8 +114,8 @@ async def _describe(admin: Any, address: Kafka) -> Layout:
 
 async def _create(
     admin: Any, address: Kafka, names: list[str], partitions: int, copies: int, needed: list[str]
-) -> set[str]:
-    """Returns those of the log that had to be made without some setting."""
+) -> tuple[set[str], set[str]]:
+    """Returns those that now exist, and those that had to do without some setting."""
     asked = {name: settings.wanted(name, copies) for name in names}
     made: set[str] = set()
     left_out: dict[str, list[str]] = {}
@@ -143,14 +148,14 @@ async def _create(
     if left_out:
         listed = (f"{', '.join(some)} of {address.topic(one)}" for one, some in left_out.items())
         logger.info("Kafka refused these settings, and chose its own: %s.", "; ".join(listed))
-    await _await_topics(admin, address, made.issubset)
-    return left_out.keys() & LOG
+    return made, set(left_out)
 
 
-async def _await_topics(admin: Any, address: Kafka, ready: Callable[[set[str]], bool]) -> None:
+async def _await_topics(admin: Any, address: Kafka, ready: Callable[[set[str]], bool]) -> Layout:
     for _ in range(300):
-        if ready(set((await _describe(admin, address)).replicas)):
-            return
+        found = await _describe(admin, address)
+        if ready(set(found.replicas)):
+            return found
         await asyncio.sleep(0.1)
     raise LedgerError(
         f"the broker accepted a change to the topics of {address} but does not show it"

@@ -215,4 +215,10 @@ async def _confirm(write: _Write, partition: int, receipt: _Receipt) -> None:
 
 async def _failures(steps: Iterable[Awaitable[None]]) -> list[BaseException]:
     """Let all of them end, so that it is known what each has stored."""
-    return [error for error in await asyncio.gather(*steps, return_exceptions=True) if error]
+    if len(steps := list(steps)) != 1:
+        return [error for error in await asyncio.gather(*steps, return_exceptions=True) if error]
+    try:
+        await steps[0]  # With no task, which would make a single event cost twice as much.
+    except Exception as error:
+        return [error]
+    return []
