@@ -26,7 +26,7 @@ from resledger.api import Client
 from resledger.api.verify import verify
 from resledger.projections import DRIFT, JOBS, POOLS, Ledger
 from resledger.projections.tables.query import select
-from resledger.schemas import LedgerError, Round, avro
+from resledger.schemas import LedgerError, Round, Unavailable, avro
 from resledger.schemas.position import TOPOLOGY
 from resledger.streams import Position, Producer
 from resledger.streams.log.address import parse_log
@@ -249,7 +249,9 @@ class Chaos:
         try:
             async with Client(asked.url, patience=0) as client:
                 page = await client.page(table, limit=10_000, min_position=min_position, **where)
-        except LedgerError:
+        except LedgerError as error:  # A 503, or a worker that is dead or not yet listening.
+            if not isinstance(error, Unavailable) and "no answer from" not in str(error):
+                raise
             self.tally["queries refused"] += 1
             return False
         self.tally["answers checked"] += 1

@@ -112,7 +112,12 @@ async def test_each_role_works_with_only_its_own_acls(site, workers):
     await eventually(lambda: output(site.open, "pools"))
     worker.stop()
     assert await output(site.open, "checkpoints")
-    run("pools", "--from", site.log, "--at-round", 1, env=reader)
+    of_the_log_alone = await user_with(site, {("Read", "topic", name) for name in settings.LOG})
+    for user in reader, of_the_log_alone:
+        assert (
+            run("pools", "--from", site.log, env=user).stdout
+            == run("pools", "--from", SCENARIOS[0]).stdout
+        )
     denied = run("reset", "--from", site.log, env=await user_with(site, WORKER), status=1)
     assert f"needs Delete on the topic {site.name}." in denied.stderr
     run("reset", "--from", site.log, env=keeper)

@@ -80,11 +80,18 @@ class KafkaOutputs:
     async def _latest_values(
         self, output: Output, spans: Mapping[int, range]
     ) -> dict[bytes, bytes]:
-        places = {p: place for p, place in self._output_places(output).items() if p in spans}
         try:
-            (ends,) = await self._reader.bounds(places, "committed")
+            return await self._read_spans(output, spans)
         except NoTopic:  # No worker has run yet.
             return {}
+        except Denied:
+            if output not in ("checkpoints", "milestones"):  # Which only shorten a replay.
+                raise
+            return {}
+
+    async def _read_spans(self, output: Output, spans: Mapping[int, range]) -> dict[bytes, bytes]:
+        places = {p: place for p, place in self._output_places(output).items() if p in spans}
+        (ends,) = await self._reader.bounds(places, "committed")
         start = {partition: span.start for partition, span in spans.items()}
         end = {partition: min(span.stop, ends[partition]) for partition, span in spans.items()}
         latest = {}
