@@ -21,6 +21,7 @@ from resledger.streams.simulation.faulty_scheduler import FAULTS, DeltaScheduler
 from resledger.streams.transfer.copy import Published, publish_events, publish_file, publish_log
 from resledger.streams.transfer.sinks import Sink, open_sink
 from resledger.streams.transfer.stdin import follow
+from resledger.streams.transfer.whole_file import is_new
 
 _STDIN: Final = EventsFile(None)
 
@@ -58,8 +59,8 @@ def publish(address: SourceAddress, target: SourceAddress, partitions: int | Non
     if (
         exported
         and not isinstance(address, EventsFile)
-        and exported.exists()
-        and exported.stat().st_size
+        and exported.is_file()
+        and not is_new(exported)
     ):
         raise BadInput(
             f"{target} is not empty, and an export would repeat its events: name a new file"
@@ -106,7 +107,7 @@ def _report(published: Published, target: SourceAddress, sink: Sink) -> None:
     if sink.position:
         summary += f", up to position {sink.position}"
     if sink.held:
-        summary += f"\nLeft out {counted(sink.held, 'record')} that the log already held."
+        summary += f"\nThe log already held {counted(sink.held, 'record')} of them."
     if published.partial_rounds:
         rounds = counted(published.partial_rounds, "round")
         summary += f"\nLeft out {rounds} that did not reach every partition."

@@ -3,6 +3,7 @@
 import json
 import signal
 import subprocess
+import time
 from datetime import UTC
 from random import Random
 
@@ -81,13 +82,35 @@ def test_a_lost_job_whose_start_is_sent_again_is_not_billed_again():
     assert row.reserved_seconds == {"cpu": 60}
 
 
-def test_an_earlier_run_of_the_same_id_is_no_repeat():
-    def run_of(start, end):
-        started = event("job_started", start, job="1", reserved={"cpu": 1})
-        return [started, event("job_finished", end, job="1")]
+def start(at):
+    return event("job_started", at, job="1", reserved={"cpu": 1})
 
-    (row,) = usage([*run_of(500, 600), AN_HOUR_OF_ONE_CPU[2], *run_of(100, 110)])
-    assert row.reserved_seconds == {"cpu": 110}
+
+def finish(at):
+    return event("job_finished", at, job="1")
+
+
+def listed(at):
+    return event("resync", at, complete=False, jobs=[{"job": "1", "reserved": {"cpu": 1}}])
+
+
+LATER = event("worker_declared", 9000, capacity={})
+REMOVED = event("worker_status", 200, status="REMOVED")
+
+
+@pytest.mark.parametrize(
+    ("events", "seconds"),
+    [
+        ([start(500), finish(600), LATER, start(100), finish(110)], 110),
+        ([REMOVED, LATER, start(10000), REMOVED, finish(20000)], 10000),
+        ([start(100), finish(200), listed(10000), start(100), finish(200), finish(20000)], 10100),
+        ([start(100), finish(200), LATER, start(100), listed(10000), finish(10100)], 200),
+        ([listed(1000), finish(2000), LATER, start(0), finish(2000)], 2000),
+    ],
+)
+def test_the_past_neither_hides_a_run_nor_counts_one_twice(events, seconds):
+    (row,) = usage(events)
+    assert row.reserved_seconds == {"cpu": seconds}
 
 
 @pytest.mark.parametrize("source", ["events.jsonl", "events.avro", "events.db", "-"])
@@ -101,7 +124,7 @@ async def test_a_publish_goes_on_where_it_was_cut_short(log, tmp_path, source):
     for _ in range(2):
         said = run("publish", "--from", source, "--to", log, stdin=text, cwd=tmp_path).stdout
         assert await records(log) == whole
-    assert f"Left out {sum(map(len, whole.values())):,} records that the log already held" in said
+    assert f"already held {sum(map(len, whole.values())):,} records" in said
 
 
 async def test_a_publish_passes_over_what_others_wrote_meanwhile(embedded_log):
@@ -109,13 +132,27 @@ async def test_a_publish_passes_over_what_others_wrote_meanwhile(embedded_log):
     async with Producer(embedded_log) as producer:
         await producer.publish(other, AN_HOUR_OF_ONE_CPU[0], other, AN_HOUR_OF_ONE_CPU[1], other)
     said = run("publish", "--from", "-", "--to", embedded_log, stdin=lines(AN_HOUR_OF_ONE_CPU))
-    assert "up to position 0:6\nLeft out 2 records" in said.stdout
+    assert "up to position 0:6\nThe log already held 2 records" in said.stdout
 
 
 def test_repeats_within_one_file_are_kept(embedded_log):
     twice = lines([AN_HOUR_OF_ONE_CPU[0], *AN_HOUR_OF_ONE_CPU[1:2] * 2])
     run("publish", "--from", "-", "--to", embedded_log, stdin=twice)
     assert run("publish", "--from", embedded_log, "--to", "-").stdout.count("job_finished") == 2
+
+
+def test_a_change_and_its_reversal_within_one_second_are_both_news(embedded_log):
+    run("publish", "--from", "-", "--to", embedded_log, stdin=lines(AN_HOUR_OF_ONE_CPU[:1]))
+    for cpu in 8, 2, 8:
+        resize = event("job_resized", 5, job="1", reserved={"cpu": cpu})
+        run("publish", "--from", "-", "--to", embedded_log, stdin=lines([resize]))
+    assert ask("pools", embedded_log)[0]["in_use"] == {"cpu": 8}
+
+
+def test_events_that_are_dated_ahead_are_found_too(embedded_log):
+    ahead = lines([event("worker_status", time.time() + 1800, status="OK")])
+    said = [run("publish", "--from", "-", "--to", embedded_log, stdin=ahead) for _ in range(2)]
+    assert ["already held" in one.stdout for one in said] == [False, True]
 
 
 @pytest.fixture(scope="module")
@@ -144,7 +181,7 @@ async def test_a_killed_publish_run_again_equals_a_clean_one(log, large, tmp_pat
     ("name", "ending"), [("backup.avro", signal.SIGKILL), ("backup.jsonl", signal.SIGINT)]
 )
 async def test_a_backup_appears_whole_or_not_at_all(large, tmp_path, name, ending):
-    backup, draft = tmp_path / name, tmp_path / f"{name}.partial"
+    backup, draft = tmp_path / name, tmp_path / f"{name}.resledger-draft"
 
     async def has_begun():
         return draft.exists() and draft.stat().st_size
@@ -162,19 +199,28 @@ async def test_a_backup_appears_whole_or_not_at_all(large, tmp_path, name, endin
     assert ask("pools", backup) == ask("pools", large)
 
 
-def test_a_file_that_is_added_to_keeps_its_events_its_mode_and_its_links(tmp_path):
+def test_an_empty_file_keeps_its_mode_and_its_links(tmp_path):
     real, link, more = (tmp_path / f"{name}.jsonl" for name in ("real", "link", "more"))
-    real.write_text(lines(AN_HOUR_OF_ONE_CPU[:1]))
-    more.write_text(lines(AN_HOUR_OF_ONE_CPU[1:]))
-    real.chmod(0o600)
+    more.write_text(lines(AN_HOUR_OF_ONE_CPU))
+    real.touch(0o600)
     link.symlink_to(real)
     run("publish", "--from", more, "--to", link)
     assert len(real.read_text().splitlines()) == 3
     assert (link.is_symlink(), real.stat().st_mode & 0o777) == (True, 0o600)
 
 
-@pytest.mark.parametrize("retried", [False, True])
-async def test_a_round_that_missed_a_partition_is_not_restored(kafka_log, tmp_path, retried):
+def test_a_scheduler_may_go_on_writing_a_file_that_is_added_to(tmp_path):
+    theirs, more = tmp_path / "theirs.jsonl", tmp_path / "more.jsonl"
+    more.write_text(lines(AN_HOUR_OF_ONE_CPU[1:2]))
+    with theirs.open("a", buffering=1) as scheduler:
+        scheduler.write(lines(AN_HOUR_OF_ONE_CPU[:1]))
+        run("publish", "--from", more, "--to", theirs)
+        scheduler.write(lines(AN_HOUR_OF_ONE_CPU[2:]))
+    assert len(theirs.read_text().splitlines()) == 3
+
+
+@pytest.mark.parametrize(("at", "retried"), [(2, False), (2, True), (9, False)])
+async def test_a_round_that_missed_a_partition_is_not_restored(kafka_log, tmp_path, at, retried):
     def starts(at, job):
         return [event("job_started", at, f"n{n}", job=job, reserved={"cpu": 1}) for n in range(20)]
 
@@ -183,7 +229,7 @@ async def test_a_round_that_missed_a_partition_is_not_restored(kafka_log, tmp_pa
         def messages(*events):
             return [message for one in events for message in to_messages(one, log.partitions)]
 
-        cut_short = messages(event("round", 2, round=1))
+        cut_short = messages(event("round", at, round=1))
         later = messages(*starts(3, "later"), event("round", 4, round=2))
         await log.append(messages(*starts(1, "early")) + cut_short[:1] + later)
         await log.append(cut_short if retried else [])
@@ -197,12 +243,13 @@ DUMP = """JobIDRaw|Account|Start|End|NodeList|AllocTRES
 1|ml|2026-03-01T01:00:00|2026-03-01T02:00:00|n[1-4]|cpu=8
 2|ml|2026-03-01T01:00:00|2026-03-01T03:00:00|n[1-2]|cpu=2
 2|ml|2026-03-01T03:00:00|2026-03-01T04:00:00|n[2-3]|cpu=4
+2|ml|2026-03-01T05:00:00|2026-03-01T06:00:00|n4|cpu=1
 3|bio|2026-03-01T02:00:00|2026-03-01T03:00:00|n[1-2]|cpu=6
 3|bio|2026-03-01T08:00:00|Unknown|n[2-4]|cpu=3
 """
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(100))
 def test_an_import_that_is_cut_short_twice_ends_as_a_clean_one(seed):
     runs, random = read_runs(DUMP, None, None, UTC)[0], Random(seed)
 
@@ -221,4 +268,4 @@ def test_an_import_that_is_cut_short_twice_ends_as_a_clean_one(seed):
     log += planned(log)
     assert planned(log) == []
     assert usage([*log, end]) == usage([*planned([]), end])
-    assert sum(row.reserved_seconds["cpu"] for row in usage([*log, end])) == 25 * 3600
+    assert sum(row.reserved_seconds["cpu"] for row in usage([*log, end])) == 26 * 3600

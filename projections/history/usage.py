@@ -6,13 +6,15 @@ A run counts once, however often the log holds it. The fold forgets an end after
 take a later repeat for a new run, so the meter remembers when each job has been counted.
 """
 
-from bisect import bisect, bisect_left
+from bisect import bisect
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta, tzinfo
 from decimal import Decimal
 from typing import Final, Literal, NamedTuple
+
+from msgspec.structs import replace
 
 from resledger.projections.fold.clock import cluster_time
 from resledger.projections.fold.facts import NEVER, Job, Worker
@@ -68,7 +70,8 @@ class UsageMeter:
         self._runs: dict[str, dict[str, _MeteredRun]] = defaultdict(dict)
         # By worker and job, the start and the end of each run that is over, in order.
         self._counted: dict[str, dict[str, list[int]]] = defaultdict(dict)
-        self._skipped: set[tuple[str, int]] = set()
+        # Removals, and ticks that a freeze kept out. The fold would act on them a second time.
+        self._once: set[tuple[str, int, type]] = set()
         self._scheduler_time = 0
         self._worker_times: dict[str, int] = {}
         self._bucket = (0, 0)  # The bounds of the one last used.
@@ -84,10 +87,13 @@ class UsageMeter:
         facts = self._facts[partition]
         if isinstance(event, Round):
             facts.forget_removed(event.at)
-        elif isinstance(event, WorkerEvent) and self._takes(facts, offset, event):
-            worker, runs = facts.workers[event.worker], self._runs[event.worker]
-            for job in _affected(event, worker, runs):
-                self._update(event, job, worker.jobs.get(job), runs)
+        elif isinstance(event, WorkerEvent) and (news := self._news(event)):
+            refusal = facts.apply(offset, news)
+            if (refusal and isinstance(news, Rusage)) or _is_removal(news):
+                self._once.add((news.worker, news.at, type(news)))
+            worker, runs = facts.workers[news.worker], self._runs[news.worker]
+            for job in () if refusal else _affected(news, worker, runs):
+                self._update(news, job, worker.jobs.get(job), runs)
 
     def rows(self) -> list[UsageRow]:
         """Ends the metering."""
@@ -96,8 +102,9 @@ class UsageMeter:
             self._period.until,
         )
         for worker, runs in self._runs.items():
-            for run in runs.values():
-                self._close(run, max(now, self._worker_times[worker]) if until is None else until)
+            for name, run in runs.items():
+                end = max(now, self._worker_times[worker]) if until is None else until
+                self._close(run, end, self._counted[worker].get(name, []))
         self._runs.clear()
         return [
             UsageRow(
@@ -108,31 +115,31 @@ class UsageMeter:
             )
         ]
 
-    def _takes(self, facts: FactTracker, offset: int, event: WorkerEvent) -> bool:
-        """A tick that a freeze kept out must not get in when it comes again."""
-        if not isinstance(event, Rusage):
-            return not facts.apply(offset, event)
-        tick = event.worker, event.at
-        if tick in self._skipped and event.at < self._worker_times[event.worker]:
-            return False
-        if skipped := facts.apply(offset, event):
-            self._skipped.add(tick)
-        return not skipped
+    def _news(self, event: WorkerEvent) -> WorkerEvent | None:
+        """The event, less whatever repeats a past that the fold has forgotten."""
+        worker, at = event.worker, event.at
+
+        def was_running(job: str) -> bool:
+            return bisect(self._counted[worker].get(job, ()), at) % 2 == 1
+
+        if isinstance(event, JobStarted):
+            return None if was_running(event.job) else event
+        if isinstance(event, JobFinished):
+            run = self._runs[worker].get(event.job)
+            return None if run and at < run.start - _LATENESS else event
+        if isinstance(event, Resync):
+            running = self._runs[worker]
+            jobs = [one for one in event.jobs if one.job in running or not was_running(one.job)]
+            return replace(event, jobs=tuple(jobs))
+        repeats = at < self._worker_times[worker] and (worker, at, type(event)) in self._once
+        return None if repeats else event
 
     def _update(
         self, event: WorkerEvent, name: str, job: Job | None, runs: dict[str, _MeteredRun]
     ) -> None:
         run, counted = runs.get(name), self._counted[event.worker]
-        if job is not None and not (run and run.job is job):
-            if bisect(counted.get(name, ()), event.at) % 2:  # Within a run, which it repeats.
-                if run:
-                    runs[name] = run._replace(job=job)
-                return
-            if not isinstance(event, JobStarted | Resync) or job.changed_at != event.at:
-                return  # The fold is following a repeat.
         if run and run.job is not job:
-            self._close(runs.pop(name), event.at)
-            _add_span(counted.setdefault(name, []), run.start, event.at)
+            self._close(runs.pop(name), event.at, counted.setdefault(name, []))
             run = None
         if job is None:
             return
@@ -142,7 +149,7 @@ class UsageMeter:
             start = event.at if job.started_at == NEVER else job.started_at
             # A job that was lost and is adopted again has been counted up to its loss.
             bounds = counted.get(name, [])
-            if isinstance(event, Resync) and (before := bisect(bounds, event.at)):
+            if before := bisect(bounds, event.at):
                 start = max(start, bounds[before - 1])
             runs[name] = _MeteredRun(job, start, deque([_Interval(start, *held)]))
         elif held != run.intervals[-1][1:]:
@@ -151,7 +158,12 @@ class UsageMeter:
             while len(intervals) > 1 and intervals[1].start < event.at - _LATENESS:
                 self._add(intervals.popleft(), intervals[0].start)
 
-    def _close(self, run: _MeteredRun, end: int) -> None:
+    def _close(self, run: _MeteredRun, end: int, counted: list[int]) -> None:
+        """It ends where a later run that has been counted begins, if not before."""
+        later = bisect(counted, run.start)
+        end = min(end, counted[later]) if later < len(counted) else end
+        if run.start < end:
+            counted[later:later] = run.start, end
         for interval in reversed(run.intervals):
             self._add(interval, end)
             end = min(end, interval.start)
@@ -181,13 +193,6 @@ class UsageMeter:
             start = last
 
 
-def _add_span(bounds: list[int], start: int, end: int) -> None:
-    """`bounds` has the starts and ends of spans that do not touch. Any that this meets join it."""
-    if start < end:
-        first, last = bisect_left(bounds, start), bisect(bounds, end)
-        bounds[first:last] = [start] * (first % 2 == 0) + [end] * (last % 2 == 0)
-
-
 def _bucket_of(local: datetime, period: Period) -> tuple[int, int]:
     hour = local.replace(minute=0, second=0, microsecond=0)
     if period.bucket == "hour":
@@ -205,9 +210,13 @@ def _affected(event: WorkerEvent, worker: Worker, runs: Mapping[str, _MeteredRun
         return [event.job]
     if isinstance(event, Rusage):
         return {job for samples in event.usage.values() for job in samples}
-    if isinstance(event, Resync) or (isinstance(event, WorkerStatus) and event.status == "REMOVED"):
+    if isinstance(event, Resync) or _is_removal(event):
         return runs.keys() | worker.jobs.keys()
     return ()
+
+
+def _is_removal(event: WorkerEvent) -> bool:
+    return isinstance(event, WorkerStatus) and event.status == "REMOVED"
 
 
 def _seconds(sums: Mapping[str, int]) -> dict[str, int | Decimal]:

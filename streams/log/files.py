@@ -96,7 +96,7 @@ def avro_record(event: Event) -> tuple[str, Any]:
     return _full_name(TYPE_NAMES[type(event)]), msgspec.json.decode(msgspec.json.encode(event))
 
 
-def write_avro(stream: BinaryIO, records: Iterable[tuple[str, Any]], name: str) -> None:
+def write_avro(stream: BinaryIO, records: Iterable[tuple[str, Any]]) -> None:
     """Write what `avro_record` gave, after any events that the file already holds."""
     schema = fastavro.parse_schema([avro.newest(kind).definition for kind in EVENT_TYPES])
     if stream.tell():
@@ -106,6 +106,6 @@ def write_avro(stream: BinaryIO, records: Iterable[tuple[str, Any]], name: str) 
         except Exception:
             found = None
         if found != to_parsing_canonical_form(schema):
-            raise BadInput(f"{name} does not hold today's event schemas: name a new file")
+            raise BadInput(f"{stream.name} does not hold today's event schemas: name a new file")
         stream.seek(0, os.SEEK_END)
     fastavro.writer(stream, schema, records, codec="deflate")

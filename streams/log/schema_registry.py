@@ -30,7 +30,8 @@ NOT_IN_USE: Final = "this log uses no Schema Registry"
 _ADVICE: Final = "if it should, set RESLEDGER_REGISTRY and run `resledger use-registry`"
 
 _ID_HEADER: Final = "__value_schema_id"
-_PREFIX_BYTES: Final = 5
+_PREFIX_BYTES: Final = 5  # A zero, and then an id.
+_IDS: Final = range(1, 2**31)
 _GUID_BYTES: Final = 17
 _NO_SUCH_SCHEMA: Final = 40403
 
@@ -91,9 +92,9 @@ def _split(record: Record) -> tuple[SchemaId | None, bytes]:
     in_header = dict(getattr(record, "headers", ())).get(_ID_HEADER) or b""
     if len(in_header) == _GUID_BYTES and in_header[0] == 1:
         return UUID(bytes=in_header[1:]), value
-    if len(in_header) == _PREFIX_BYTES and in_header[0] == 0:
-        return int.from_bytes(in_header) or None, value
-    if len(value) > _PREFIX_BYTES and value[0] == 0 and any(value[:_PREFIX_BYTES]):
+    if len(in_header) == _PREFIX_BYTES and int.from_bytes(in_header) in _IDS:
+        return int.from_bytes(in_header), value
+    if len(value) > _PREFIX_BYTES and int.from_bytes(value[:_PREFIX_BYTES]) in _IDS:
         return int.from_bytes(value[:_PREFIX_BYTES]), value[_PREFIX_BYTES:]
     return None, value
 

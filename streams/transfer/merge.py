@@ -1,7 +1,7 @@
 """A log's partitions merged into one sequence that folds to the same tables."""
 
 import heapq
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import AsyncGenerator
 from contextlib import AsyncExitStack, aclosing
 
@@ -11,6 +11,7 @@ from resledger.schemas.position import TOPOLOGY
 from resledger.streams.log.decode import decode
 from resledger.streams.log.protocol import RecordBatch
 from resledger.streams.replay.reader import LogSource
+from resledger.streams.replay.replay import each_event, replay
 
 
 class _Cursor:
@@ -39,6 +40,7 @@ class Export:
     def __init__(self, source: LogSource) -> None:
         self.partial_rounds: set[Round] = set()
         self._source = source
+        self._reached: dict[Round, set[int]] = {}  # Found only if need be, as that takes a pass.
         self._cursors: dict[int, _Cursor] = {}
 
     @property
@@ -67,7 +69,7 @@ class Export:
                 await line_up(partition)
             while ready or held:
                 if held and all(partition == TOPOLOGY for _, partition in ready):
-                    marker = min(held.values(), key=lambda marker: (marker.at, marker.round))
+                    marker = await self._next_round(held, given)
                     if not ready or marker.at < ready[0][0]:
                         reached = [p for p in held if held[p] == marker]
                         if len(reached) == log.partitions and marker not in self.partial_rounds:
@@ -83,3 +85,22 @@ class Export:
                 _, partition = heapq.heappop(ready)
                 yield cursors[partition].events.popleft()
                 await line_up(partition)
+
+    async def _next_round(self, held: dict[int, Round], given: set[Round]) -> Round:
+        """Where the partitions differ, one that will be left out goes first."""
+        markers = set(held.values())
+        if len(markers) > 1:
+            self._reached = self._reached or await self._find_rounds()
+            whole = {one for one in markers if len(self._reached[one]) == self._source.partitions}
+            markers = markers - (whole - given - self.partial_rounds) or markers
+        return min(markers, key=lambda marker: (marker.at, marker.round))
+
+    async def _find_rounds(self) -> dict[Round, set[int]]:
+        reached = defaultdict(set)
+
+        def note(partition: int, offset: int, event: Event) -> None:
+            if isinstance(event, Round):
+                reached[event].add(partition)
+
+        await replay(self._source, each_event(note), workers=())
+        return reached

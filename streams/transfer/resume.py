@@ -12,19 +12,20 @@ Nothing is remembered between runs, so this works from any machine, and for a fi
 
 import logging
 from collections.abc import AsyncGenerator, Iterator, Sequence
-from contextlib import AsyncExitStack, aclosing
+from contextlib import AsyncExitStack, aclosing, suppress
 from typing import Final
 
 from resledger.schemas import avro
-from resledger.schemas.errors import Unavailable
+from resledger.schemas.errors import InvalidEvent, Unavailable
 from resledger.schemas.position import Position
+from resledger.schemas.times import HOUR, SECOND, now
 from resledger.streams.log.kafka.errors import Denied
 from resledger.streams.log.protocol import Log, Message, Record, RecordBatch
 
 logger = logging.getLogger(__name__)
 
 # An event is appended after it happens, so the search can begin at its date, less any skew.
-_SKEW_MS: Final = 60_000
+_SKEW: Final = 60 * SECOND
 
 
 class _Search:
@@ -55,9 +56,13 @@ class Resumption:
         if self._gave_up:
             return messages
         try:
+            is_first = not self._begun
             await self._begin(messages)
             if self._searches:
-                return [one for one in messages if not await self._holds(one, position)]
+                new = [one for one in messages if not await self._holds(one, position)]
+                if is_first and await self._were_undone(messages, position):
+                    return messages
+                return new
         except (Denied, Unavailable) as error:  # Repeats do less harm than events not written.
             logger.warning("Events that the log already holds will be repeated: %s", error)
             self._gave_up = True
@@ -72,8 +77,9 @@ class Resumption:
         firsts = {partition: value for partition, value in firsts.items() if ends[partition]}
         if not firsts:
             return
-        since = max(0, min(avro.decode(value).at for value in firsts.values()) // 1000 - _SKEW_MS)
-        for partition, start in (await self._log.appended_since(firsts, since)).items():
+        first = min(map(_date, firsts.values()))
+        since_ms = max(0, first - (HOUR if first > now() else _SKEW)) // 1000
+        for partition, start in (await self._log.appended_since(firsts, since_ms)).items():
             batches = aclosing(self._log.read({partition: start}, ends))
             self._searches[partition] = _Search(await self._exits.enter_async_context(batches))
 
@@ -86,3 +92,24 @@ class Resumption:
             return False
         position.advance({partition: offset + 1})
         return True
+
+    async def _were_undone(self, messages: Sequence[Message], position: Position) -> bool:
+        """A hook may resize a job to 8, 2 and 8 CPUs in one second. The last is then no repeat."""
+        at, keys = _date(messages[0][2]), {key for _, key, _ in messages}
+        if not position or at % SECOND or any(_date(value) != at for *_, value in messages):
+            return False
+        async with aclosing(self._log.read(dict(position), self._ends)) as batches:
+            async for batch in batches:
+                for record in batch.records:
+                    if record.key in keys:
+                        with suppress(InvalidEvent):
+                            if _date(record.value) == at:
+                                return True
+                        keys.remove(record.key)
+                if not keys:
+                    break
+        return False
+
+
+def _date(value: bytes | None) -> int:
+    return avro.decode(value).at

@@ -18,7 +18,7 @@ from resledger.streams.log.protocol import Storage
 from resledger.streams.log.routing import to_messages
 from resledger.streams.outputs import rejection_message
 from resledger.streams.transfer.resume import Resumption
-from resledger.streams.transfer.whole_file import whole_file
+from resledger.streams.transfer.whole_file import is_new, whole_file
 
 
 class Sink(Protocol):
@@ -69,7 +69,7 @@ class FileSink:
             sys.stdout.buffer.flush()
         elif self._address.is_avro:
             with _appending(self._path) as stream:
-                files.write_avro(stream, prepared, str(self._address))
+                files.write_avro(stream, prepared)
         else:
             _append_lines(self._path, prepared)
 
@@ -108,7 +108,10 @@ def _append_lines(path: Path, lines: Sequence[bytes]) -> None:
 async def open_sink(
     address: SourceAddress, partitions: int | None = None, live: bool = False
 ) -> AsyncIterator[Sink]:
-    """A file changes only once the block has ended well, unless it is written `live`."""
+    """A new file appears only once the block has ended well, unless it is written `live`.
+
+    One that has events is added to in place, because its scheduler may have it open too.
+    """
     async with AsyncExitStack() as exits:
         if not isinstance(address, EventsFile):
             opening = open_storage(address, write=True, partitions=partitions)
@@ -117,6 +120,6 @@ async def open_sink(
         path = address.path
         if path and not path.parent.is_dir():
             raise BadInput(f"{path.parent} does not exist")
-        if path and not live and (path.is_file() or not path.exists()):
+        if path and not live and is_new(path):
             path = exits.enter_context(whole_file(path))
         yield FileSink(address, path)

@@ -1,42 +1,47 @@
-"""Writing a file so that it changes all at once, or not at all."""
+"""Writing a new file so that it appears whole, or not at all."""
 
 import fcntl
 import os
-import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from resledger.schemas.errors import LedgerError
 
 
+def is_new(path: Path) -> bool:
+    """An empty file counts, as mktemp leaves one."""
+    return not path.exists() or (path.is_file() and not path.stat().st_size)
+
+
 @contextmanager
 def whole_file(path: Path) -> Iterator[Path]:
-    """Gives a draft that begins as a copy of the file, and takes its place if the block ends well.
+    """Gives an empty draft, which takes the file's name if the block ends well.
 
     The draft has a fixed name, so that the next run clears up after one that was killed.
     """
     path = path.resolve()
-    draft = path.with_name(f"{path.name}.partial")
-    with os.fdopen(os.open(draft, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666), "rb") as held:
+    draft = path.with_name(f"{path.name}.resledger-draft")
+    try:
+        descriptor = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+    except OSError as error:
+        raise LedgerError(f"cannot make a file in {path.parent}: {error.strerror}") from None
+    with os.fdopen(descriptor, "rb") as held:
         try:
             fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            is_ours = os.path.samestat(os.fstat(held.fileno()), draft.stat())
+            is_ours = os.path.samestat(os.fstat(descriptor), draft.stat())
         except (BlockingIOError, FileNotFoundError):
             is_ours = False
         if not is_ours:
             raise LedgerError(f"another process is writing {path}")
         try:
-            before = _version(path)
-            os.truncate(draft, 0)
-            if before:
-                path.open("ab").close()  # A rename would replace even a read-only file.
-                shutil.copymode(path, draft)
-                shutil.copyfile(path, draft)
+            os.truncate(descriptor, 0)
+            if path.exists():
+                _copy_access(path.stat(), descriptor)
             yield draft
-            os.fsync(held)
-            if _version(path) != before:
-                raise LedgerError(f"{path} was changed by another process, so nothing was written")
+            os.fsync(descriptor)
+            if not is_new(path):
+                raise LedgerError(f"another process has written {path}, so this one has not")
             draft.replace(path)
         except BaseException as error:
             draft.unlink(missing_ok=True)
@@ -50,5 +55,7 @@ def whole_file(path: Path) -> Iterator[Path]:
         os.close(folder)
 
 
-def _version(path: Path) -> tuple[int, int] | None:
-    return (path.stat().st_size, path.stat().st_mtime_ns) if path.exists() else None
+def _copy_access(original: os.stat_result, descriptor: int) -> None:
+    os.fchmod(descriptor, original.st_mode)
+    with suppress(PermissionError):  # Only root may give a file away.
+        os.fchown(descriptor, original.st_uid, original.st_gid)

@@ -62,6 +62,7 @@ class ImportPlanner:
         self._listed: set[tuple[str, int | None]] = set()  # Each run that a resync has listed.
         self._ends: dict[str, list[int]] = defaultdict(list)
         self._seen: dict[str, int] = {}
+        self._seen_on: dict[tuple[str, str], int] = {}
         self._resyncs: dict[str, list[int]] = defaultdict(list)
         self._respelt: dict[str, str] = {}
 
@@ -70,24 +71,26 @@ class ImportPlanner:
             return
         if isinstance(event, Resync):
             for listed in event.jobs:
-                self._note(listed.job, event.at, listed.started_at)
+                self._note(event, listed.job, listed.started_at)
                 if listed.job in self._ids:
                     self._listed.add((listed.job, listed.started_at))
             if event.complete and event.worker in self._watched:
                 self._resyncs[event.worker].append(event.at)
         elif isinstance(event, JobStarted):
-            self._note(event.job, event.at, event.at)
+            self._note(event, event.job, event.at)
             if event.job in self._ids:
                 self._started_on.add((event.worker, event.job, event.at))
             twin = self._by_place.get((event.worker, event.at))
             if twin and event.job not in self._ids and _is_raw(twin) != _is_raw(event.job):
                 self._respelt[twin] = event.job
         elif isinstance(event, JobFinished) and event.job in self._ids:
-            self._note(event.job, event.at, None)
+            self._note(event, event.job, None)
             self._ends[event.job].append(event.at)
 
-    def _note(self, job: str, at: int, start: int | None) -> None:
+    def _note(self, event: WorkerEvent, job: str, start: int | None) -> None:
+        at, place = event.at, (event.worker, job)
         if job in self._ids:
+            self._seen_on[place] = max(at, self._seen_on.get(place, 0))
             self._seen[job] = max(at, self._seen.get(job, 0))
             self._starts[job].update([] if start is None else [start])
 
@@ -112,7 +115,9 @@ class ImportPlanner:
         """Accounting splits a job at a resize. A bridge that followed it across did not."""
         joined = runs[:1]
         for run in runs[1:]:
-            followed = self._seen.get(run.id, 0) > run.start and not self._began(run.id, run)
+            kept = set(run.nodes).intersection(joined[-1].nodes)
+            seen = any(self._seen_on.get((node, run.id), 0) > run.start for node in kept)
+            followed = seen and not self._began(run.id, run)
             if joined[-1].end == run.start and followed and self._began(run.id, joined[-1]):
                 joined[-1] = replace(joined[-1], end=run.end)
             else:
