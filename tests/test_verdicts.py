@@ -143,6 +143,7 @@ def test_a_leak_shows_in_rare_reports_despite_a_flaw():
         ("threaded", "orderly", 40058),  # A restart comes just after a busy worker's first finish.
         ("queue", "orderly", 40000),  # A stray release cancels the charge of a job of its size.
         ("simulator", "flawed", 40017),  # A frozen figure swings both ways.
+        ("simulator", "flawed", 50376),  # It moves in a freeze that comes before the rebuild.
         ("queue", "flawed", 40015),  # A late start, and then a lost one of the same size.
         ("queue", "flawed", 20024),  # Stale reports look like late releases.
         ("queue", "flawed", 20098),  # Tasks of stock sizes add up to two leaks by chance.

@@ -238,9 +238,14 @@ class Case:
     def has_moved_since(self, thaw: Thaw, series: list[Series]) -> bool:
         """Poor timing blurs how far off a waiting scheduler is, but that amount does not change."""
         reading = self.reading
-        if not self.near or reading.frozen_since or self.is_at_edge or self.allows_all({}):
+        if not self.near or self.is_at_edge:
             return False
-        return any(
+        if reading.frozen_since:
+            return any(
+                is_deep_in_freeze(self, one) and reading.reported[one.resource] != one.judged_figure
+                for one in series
+            )
+        return not self.allows_all({}) and any(
             one.judged.at > thaw.point.at + self.near
             and reading.reported[one.resource] != one.judged_figure
             and abs(reading.differences[one.resource] - one.difference)
