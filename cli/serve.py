@@ -70,6 +70,7 @@ def worker(address: LogAddress, partitions: int | None, verbose: bool, **setting
     time_log_lines()
     if verbose:
         logging.getLogger().setLevel(logging.INFO)
+        logging.getLogger("aiokafka").setLevel(logging.INFO)
     else:
         logging.getLogger("faust").setLevel(logging.WARNING)
     asyncio.run(_run(address, partitions, settings))

@@ -20,7 +20,6 @@ import click
 import msgspec
 from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
-from brokers import Brokers, lasting_port
 
 from resledger.api import Client
 from resledger.api.verify import verify
@@ -38,6 +37,7 @@ from resledger.streams.replay.reader import open_log_source
 from resledger.streams.simulation.cluster import STEP, simulate
 from resledger.streams.simulation.faulty_scheduler import DeltaScheduler
 
+from brokers import Brokers, lasting_port
 from faults import BUSY
 from support import RESLEDGER, Workers, event, eventually, output
 

@@ -7,7 +7,6 @@ from collections import Counter, defaultdict
 from functools import partial
 from random import Random
 
-import lease_scheduler
 from msgspec.structs import replace
 
 from resledger.projections import audit_events
@@ -18,6 +17,7 @@ from resledger.streams.simulation.cluster import STEP, Workload, simulate
 from resledger.streams.simulation.faulty_scheduler import FAULTS, DeltaScheduler
 
 import agent_scheduler
+import lease_scheduler
 import queue_scheduler
 import threaded_scheduler
 

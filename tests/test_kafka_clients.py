@@ -13,7 +13,6 @@ import pytest
 from aiokafka import AIOKafkaProducer
 from aiokafka.admin import NewTopic
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
-from brokers import SMALL_BROKER, SMALL_JAVA, lasting_port
 
 from resledger.infra.kafka import LocalKafka
 from resledger.schemas import LedgerError, encode
@@ -22,6 +21,7 @@ from resledger.streams.log.address import parse_log
 from resledger.streams.log.kafka.admin import admin_client, create_topics
 from resledger.streams.log.open import open_log
 
+from brokers import SMALL_BROKER, SMALL_JAVA, lasting_port
 from support import ask, event, eventually, run
 
 SAFE = {"retention.ms": "-1", "message.timestamp.type": "LogAppendTime"}

@@ -12,7 +12,6 @@ from types import SimpleNamespace
 import pytest
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 from aiokafka.protocol.admin import CreateAclsRequest
-from brokers import SMALL_BROKER, SMALL_JAVA
 
 from resledger.api import Client
 from resledger.infra.kafka import LocalKafka, find_kafka, free_port
@@ -24,6 +23,7 @@ from resledger.streams.log.kafka.admin import admin_client, topic_settings
 from resledger.streams.log.kafka.client import connections
 from resledger.streams.log.open import open_log
 
+from brokers import SMALL_BROKER, SMALL_JAVA
 from support import ROOT, SCENARIOS, ask, eventually, output, run
 
 OAUTH = "org.apache.kafka.common.security.oauthbearer.OAuthBearerLoginModule"

@@ -7,13 +7,13 @@ import uuid
 
 import pytest
 from aiokafka.admin import NewTopic
-from brokers import Brokers
 
 from resledger.schemas import LedgerError
 from resledger.streams import Producer
 from resledger.streams.log.address import parse_log
 from resledger.streams.log.kafka.admin import admin_client, create_topics, topic_settings
 
+from brokers import Brokers
 from support import RESLEDGER, SCENARIOS, ask, event, eventually, run
 
 SAFE = {"retention.ms": "-1", "message.timestamp.type": "LogAppendTime"}

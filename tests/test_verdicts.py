@@ -144,6 +144,9 @@ def test_a_leak_shows_in_rare_reports_despite_a_flaw():
         ("queue", "orderly", 40000),  # A stray release cancels the charge of a job of its size.
         ("simulator", "flawed", 40017),  # A frozen figure swings both ways.
         ("simulator", "flawed", 50376),  # It moves in a freeze that comes before the rebuild.
+        ("lease", "healthy", 60207),  # A lost job runs again, and its finish is dated too early.
+        ("lease", "orderly", 60068),  # Another worker's task has the size of one that runs here.
+        ("queue", "orderly", 60115),  # Identical tasks add up to the step, by chance.
         ("queue", "flawed", 40015),  # A late start, and then a lost one of the same size.
         ("queue", "flawed", 20024),  # Stale reports look like late releases.
         ("queue", "flawed", 20098),  # Tasks of stock sizes add up to two leaks by chance.

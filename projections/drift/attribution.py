@@ -75,7 +75,7 @@ def _fit(mistake: Mistake, scenes: list[Scene], orderly: bool) -> Fit | None:
         exact=all(way.exact for way in ways),
         # With mistimed events, the true culprit may lie outside the scene.
         convincing=all(way.exact or (orderly and way.stands_out) for way in ways),
-        whole=any(way.whole for way in ways),
+        whole=any(way.whole for way in ways) and possible[0].event is not None,
     )
 
 
@@ -172,7 +172,9 @@ def _stands_out(mistake: Mistake, scene: Scene, blamed: list[Effect], whole: boo
         return True
     if _is_stock_size(scene):
         return False
-    return len(jobs) <= (1 if mistake.loose or _have_twins(scene, blamed) else _FEW_JOBS)
+    if _have_twins(scene, blamed):  # With no event of its own, it is no likelier than they are.
+        return len(jobs) <= 1 and blamed[0].event is not None
+    return len(jobs) <= (1 if mistake.loose else _FEW_JOBS)
 
 
 def _is_stock_size(scene: Scene) -> bool:
@@ -182,10 +184,15 @@ def _is_stock_size(scene: Scene) -> bool:
 
 
 def _have_twins(scene: Scene, blamed: list[Effect]) -> bool:
-    """Whether other jobs are of the same size. An amount that many share is not rare."""
+    """Whether any has the size of another job. An amount that many share is not rare."""
     names = {one.job for one in blamed}
     sizes = {one.job: one.reserved for one in scene.moves if one.kind != "sample"}
+    for one in blamed:
+        if one.event is None and one.job is not None and one.job in scene.worker.jobs:
+            sizes[one.job] = scene.worker.jobs[one.job].reserved
     theirs = [size for name, size in sizes.items() if name in names]
+    if len({frozenset(size.items()) for size in theirs}) < len(theirs):
+        return True
     sizes |= {name: job.reserved for name, job in scene.worker.jobs.items()}
     sizes |= {name: one.size.reserved for name, one in scene.journal.released.items()}
     return any(size in theirs for name, size in sizes.items() if name not in names)

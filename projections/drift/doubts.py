@@ -162,7 +162,7 @@ def at_finish(journal: Journal, event: JobFinished, worker: Worker, refusal: Ref
     name, job = event.job, worker.jobs.get(event.job)
     if job is not None:
         # The first finish that comes after a rerun has begun is the earlier run's.
-        last_end = worker.ends.get(name, NEVER)
+        last_end = max(worker.ends.get(name, NEVER), worker.losses.get(name, NEVER))
         news = event.at > last_end and not (job.is_rerun and last_end == NEVER)
         if news:
             _doubt_job(journal, name, minus({}, job.charge()), event.at)
