@@ -10,8 +10,8 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
 from scoring import SCHEDULERS, trial
 
-HEALTHY_RUNS = {"simulator": 1000, "threaded": 1000, "queue": 300, "agent": 300, "lease": 300}
-FAULTY_RUNS = {"simulator": 400, "threaded": 150, "queue": 120, "agent": 120, "lease": 120}
+HEALTHY_RUNS = dict.fromkeys(SCHEDULERS, 300) | {"simulator": 1000, "threaded": 1000}
+FAULTY_RUNS = dict.fromkeys(SCHEDULERS, 120) | {"simulator": 400, "threaded": 150}
 
 
 def main(first_seed: int) -> None:

@@ -18,6 +18,7 @@ from resledger.streams.simulation.faulty_scheduler import FAULTS, DeltaScheduler
 
 import agent_scheduler
 import lease_scheduler
+import master_scheduler
 import queue_scheduler
 import threaded_scheduler
 
@@ -145,6 +146,7 @@ SCHEDULERS = {
     "queue": partial(run_other, queue_scheduler),
     "agent": partial(run_other, agent_scheduler),
     "lease": partial(run_other, lease_scheduler),
+    "master": partial(run_other, master_scheduler),
 }
 
 

@@ -147,6 +147,7 @@ def test_a_leak_shows_in_rare_reports_despite_a_flaw():
         ("lease", "healthy", 60207),  # A lost job runs again, and its finish is dated too early.
         ("lease", "orderly", 60068),  # Another worker's task has the size of one that runs here.
         ("queue", "orderly", 60115),  # Identical tasks add up to the step, by chance.
+        ("master", "healthy", 70277),  # A sample hides a resize that the ledger dropped.
         ("queue", "flawed", 40015),  # A late start, and then a lost one of the same size.
         ("queue", "flawed", 20024),  # Stale reports look like late releases.
         ("queue", "flawed", 20098),  # Tasks of stock sizes add up to two leaks by chance.

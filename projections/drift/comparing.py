@@ -1,5 +1,6 @@
 """Taking one worker's reports in order: each is judged, and then extends or ends its runs."""
 
+from functools import partial
 from typing import Final
 
 from resledger.projections.drift import doubts, runs, timing
@@ -119,7 +120,10 @@ def _follow(
         watch.note_agreement(thaw, reading.offset, reading.at)
     if agrees and judgement.exact and not reading.frozen_since:
         doubts.refute(
-            watch.journal, reading.at - timing.reach(state.timing), reading.at, case.rules_out
+            watch.journal,
+            reading.at - timing.reach(state.timing),
+            reading.at,
+            partial(_rules_out, case, worker),
         )
     for one in series:  # A figure that has saturated no longer follows the ledger's.
         if one.residual and reading.reported[one.resource] == MAX_LONG == one.judged_figure:
@@ -158,6 +162,13 @@ def _follow(
         watch.show_lag(lag, reading.at, outlet)
     began = min([run.first_seen for _, run in watch.open_runs()], default=END_OF_TIME)
     state.changes = [one for one in state.changes if one.at >= began]
+
+
+def _rules_out(case: Case, worker: Worker, name: str, resource: str, amount: int) -> bool:
+    """In a charge, a sample can hide what the reservation is."""
+    job = worker.jobs.get(name)
+    hidden = case.reading.basis == "charged" and job is not None and job.sample(resource) > 0
+    return not hidden and case.rules_out(resource, amount)
 
 
 def _predates_freeze(case: Case, series: list[Series], residual: Amounts) -> bool:

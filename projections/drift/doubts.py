@@ -129,11 +129,13 @@ def any_open(journal: Journal) -> bool:
     return any(_is_open(one) for some in journal.doubts.values() for one in some)
 
 
-def refute(journal: Journal, before: int, at: int, rules_out: Callable[[str, int], bool]) -> None:
-    """A report has agreed exactly. That settles each doubt which no nearby event could hide."""
-    for some in journal.doubts.values():
+def refute(
+    journal: Journal, before: int, at: int, rules_out: Callable[[str, str, int], bool]
+) -> None:
+    """A report has agreed exactly. That settles each doubt which nothing could hide."""
+    for name, some in journal.doubts.items():
         opened = [one for one in some if _is_open(one) and one.since < before]
-        settled = {one.since for one in opened if rules_out(one.resource, one.amount)}
+        settled = {one.since for one in opened if rules_out(name, one.resource, one.amount)}
         for doubt in opened:
             if doubt.since in settled:
                 doubt.until = at
