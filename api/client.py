@@ -108,13 +108,15 @@ class Client:
         need: Mapping[str, int],
         *,
         at: datetime | None = None,
+        seconds: int | None = None,
         min_position: Position | str | None = None,
     ) -> list[FitRow]:
-        """A row for each known worker of the partition. `at` says which reservations hold."""
+        """A row for each known worker of the partition. A job would run from `at` for `seconds`."""
         spelt = ",".join(f"{resource}={amount}" for resource, amount in need.items())
         if parse_need(spelt).keys() != need.keys():
             raise BadInput(f"fit cannot ask for a resource with such a name: {list(need)!r:.60}")
-        asked = {"account": account, "partition": partition, "need": spelt, **_given(at=at)}
+        asked = {"account": account, "partition": partition, "need": spelt}
+        asked |= _given(at=at, seconds=seconds)
         return await self.rows(FIT, min_position=min_position, **asked)
 
     async def rows(

@@ -137,6 +137,12 @@ def _limit(text: str) -> int:
     return limit
 
 
+def _time_limit(text: str) -> int:
+    if not 1 <= (seconds := _integer(text)) <= _LAST_SECOND:
+        raise ValueError(f"it must be from 1 to {_LAST_SECOND}")
+    return seconds
+
+
 def _position(partitions: int) -> Parameter:
     part = f"(topology|{'|'.join(map(str, range(partitions)))}):[0-9]{{1,19}}"
     position = _text(
@@ -181,4 +187,9 @@ FIT_REQUEST: Final = {
         required=True,
     ),
     "at": Parameter(_TIME_SCHEMA, _micros, "When reservations are judged. The default is now."),
+    "seconds": Parameter(
+        {"type": "integer", "minimum": 1, "maximum": _LAST_SECOND},
+        _time_limit,
+        "The job's time limit. The default is the partition's.",
+    ),
 }

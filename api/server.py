@@ -154,7 +154,11 @@ async def _page(request: web.Request, table: Table[Any]) -> web.Response:
     limit, after, asked = where.pop("limit", DEFAULT_LIMIT), where.pop("cursor", None), None
     if table is FIT:
         asked = FitRequest(
-            where.pop("account"), where.pop("partition"), where.pop("need"), where.pop("at", now())
+            where.pop("account"),
+            where.pop("partition"),
+            where.pop("need"),
+            where.pop("at", now()),
+            where.pop("seconds", None),
         )
     # One more than the page, to know whether there is another.
     query = table.query(where, after, limit + 1, asked)

@@ -7,7 +7,15 @@ import click
 import humanize
 
 from resledger.cli import options
-from resledger.cli.fetch import fetch_rows, is_live, query_source, replaying
+from resledger.cli.fetch import (
+    can_ask_again,
+    check_workers,
+    fetch_rows,
+    is_live,
+    query_source,
+    replaying,
+)
+from resledger.cli.filters import say_if_unknown
 from resledger.cli.output import (
     DRIFT_FOUND,
     NO_VERDICT,
@@ -21,7 +29,7 @@ from resledger.projections.drift.faults import Fault, group
 from resledger.projections.drift.sentences import Spell, counted
 from resledger.projections.drift.verdict import Audit, Scope, conclude, tally_tables
 from resledger.projections.ledger import count_rejected
-from resledger.projections.tables.catalog import COUNTS, DRIFT, REPORTS, TIMING
+from resledger.projections.tables.catalog import COUNTS, DRIFT, REPORTS, TIMING, WITHHELD
 from resledger.schemas.rows import UnconfirmedRun
 from resledger.schemas.times import END_OF_TIME, spelling
 from resledger.streams.log.address import Address
@@ -31,7 +39,7 @@ from resledger.streams.replay.replay import Moment, find_bound
 
 @click.command()
 @query_source
-@click.option("--worker", help="Only this worker.")
+@click.option("--worker", type=options.WORKERS, help="Only these workers, such as gpu[01-04].")
 @click.option("--resource", help="Only this resource.")
 @click.option("--unconfirmed", is_flag=True, help="Also list the runs that are not episodes.")
 @options.period_options(
@@ -41,7 +49,7 @@ from resledger.streams.replay.replay import Moment, find_bound
 @options.format_option
 def audit(
     address: Address,
-    worker: str | None,
+    worker: frozenset[str] | None,
     resource: str | None,
     unconfirmed: bool,
     since: int,
@@ -72,6 +80,8 @@ def audit(
         else:
             print_rows(result.unconfirmed, UnconfirmedRun.__struct_fields__, form)
         _echo(_summary(result, group(result.episodes)), err=True)
+    if not result.reports_compared and can_ask_again(address):
+        asyncio.run(_check_filters(address, scope, moment))
     if is_live(address, moment) and not unconfirmed:
         click.echo("A service keeps recent episodes only. For all, audit its log.", err=True)
     if result.found_drift:
@@ -79,14 +89,23 @@ def audit(
     return NO_VERDICT if result.reports_unjudged or not result.reports_compared else 0
 
 
+async def _check_filters(address: Address, scope: Scope, moment: Moment) -> None:
+    if scope.workers:
+        await check_workers(address, scope.workers, moment)
+    if scope.resource:
+        known = (row.resource for row in await fetch_rows(address, REPORTS, {}, moment))
+        say_if_unknown("resource", [scope.resource], known, "any report")
+
+
 async def run_audit(address: Address, scope: Scope, moment: Moment) -> Audit:
     if is_live(address, moment) and not scope.list_unconfirmed:
-        where = {} if scope.worker is None else {"worker": scope.worker}
+        where = {} if scope.only_worker is None else {"worker": scope.only_worker}
         tally = tally_tables(
             scope,
             await fetch_rows(address, DRIFT, where, moment),
             await fetch_rows(address, REPORTS, where, moment),
             await fetch_rows(address, TIMING, where, moment),
+            await fetch_rows(address, WITHHELD, where, moment),
         )
         counts = await fetch_rows(address, COUNTS, {}, moment)
         return conclude(tally, count_rejected((row.reason, row.count) for row in counts))

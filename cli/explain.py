@@ -1,6 +1,7 @@
 """The explain command."""
 
 import asyncio
+import re
 from collections.abc import Mapping
 from typing import Any, Final
 
@@ -23,7 +24,13 @@ from resledger.streams.replay.auditing import audit
 from resledger.streams.replay.reader import Source
 from resledger.streams.replay.replay import Moment, ReplayBound, find_bound
 from resledger.streams.replay.reproducer import reproduce
-from resledger.streams.replay.timeline import Focus, Timeline, TimelineEntry, read_timeline
+from resledger.streams.replay.timeline import (
+    Focus,
+    Timeline,
+    TimelineEntry,
+    job_with_alias,
+    read_timeline,
+)
 from resledger.streams.transfer.copy import publish_events
 from resledger.streams.transfer.sinks import open_sink
 
@@ -86,6 +93,8 @@ async def _explain(
     focus, fault = Focus(worker, None, job, around, context, form == "table"), None
     async with replaying(address) as source:
         bound = await find_bound(source, moment)
+        if job and re.search(r"[_+]", job):
+            focus = focus._replace(job=await job_with_alias(source, bound, worker, job))
         if number or (around is None and moment == Moment()):
             focus, fault = await _on_episode(source, bound, focus, resource, number)
         timeline = await read_timeline(source, bound, focus)
@@ -106,7 +115,7 @@ async def _explain(
 async def _on_episode(
     source: Source, bound: ReplayBound, focus: Focus, resource: str | None, number: int | None
 ) -> tuple[Focus, Fault | None]:
-    episodes = (await audit(source, Scope(focus.worker, resource), bound)).episodes
+    episodes = (await audit(source, Scope(frozenset([focus.worker]), resource), bound)).episodes
     faults = group(episodes)
     if number is None and focus.job:
         episodes = [one for one in episodes if any(focus.job in step.jobs for step in one.steps)]
@@ -171,13 +180,17 @@ def _row(entry: TimelineEntry, focus: Focus, resource: str | None) -> list[Any]:
 def _details(event: events.Event, job: str | None) -> str:
     match event:
         case events.JobStarted() | events.JobResized():
+            return f"{event.job}: {amounts(event.reserved)}" + ", suspended" * event.suspended
+        case events.JobAccounted():
             return f"{event.job}: {amounts(event.reserved)}"
+        case events.ReportWithheld():
+            return event.reason
         case events.JobFinished():
             return event.job
         case events.WorkerDeclared():
             return amounts(event.capacity)
         case events.WorkerStatus():
-            return event.status
+            return event.status + (f": {event.reason}" if event.reason else "")
         case events.Round():
             return str(event.round)
         case events.Resync():

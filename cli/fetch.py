@@ -1,16 +1,18 @@
 """Getting an answer from whatever `--from` names."""
 
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any, Final, TypeGuard
 
 import click
 
 from resledger.cli import options
+from resledger.cli.filters import say_if_unknown
 from resledger.cli.process import progress_bar
+from resledger.projections.tables.catalog import POOLS
 from resledger.projections.tables.query import Query, R, Table
 from resledger.schemas.events import Event
-from resledger.streams.log.address import Address, Service, parse_address
+from resledger.streams.log.address import Address, EventsFile, Service, parse_address
 from resledger.streams.replay.answer import answer
 from resledger.streams.replay.reader import Source, open_source
 from resledger.streams.replay.replay import Moment, each_event, find_bound, replay
@@ -70,3 +72,15 @@ async def replay_for(address: Address, query: Query[R], moment: Moment) -> list[
         rows, rejected = await answer(source, query, moment)
     warn_of_rejected(rejected)
     return rows
+
+
+def can_ask_again(address: Address) -> bool:
+    """A pipe can be read only once."""
+    return not isinstance(address, EventsFile) or bool(address.path and address.path.is_file())
+
+
+async def check_workers(address: Address, names: Collection[str], moment: Moment) -> None:
+    """For an empty answer, which a mistyped name would give too."""
+    if can_ask_again(address):
+        pools = await fetch_rows(address, POOLS, {}, moment)
+        say_if_unknown("worker", names, (pool.worker for pool in pools), "the pools table")

@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from functools import wraps
 from typing import Any, Final
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import click
+from click.core import ParameterSource
 
+from resledger.schemas import hosts
 from resledger.schemas.errors import BadInput
-from resledger.schemas.times import micros
+from resledger.schemas.typed_times import parse_time
 from resledger.streams.log.address import parse_log
 from resledger.streams.replay.replay import Moment
 
@@ -42,7 +45,23 @@ class Seconds(click.FloatRange):
         return seconds
 
 
-TIME: Final = Parsed("time", micros)
+def _time(text: str) -> int:
+    context = click.get_current_context()
+    given = context.get_parameter_source("zone") not in (None, ParameterSource.DEFAULT)
+    return parse_time(text, context.params["zone"] if given else None)
+
+
+TIME: Final = Parsed("time", _time)
+
+
+def _workers(text: str) -> frozenset[str]:
+    """A name that is no host list, or only looks like one, still finds its worker."""
+    with suppress(BadInput):
+        return frozenset([text, *hosts.expand(text)])
+    return frozenset([text])
+
+
+WORKERS: Final = Parsed("hosts", _workers)
 
 
 def _zone(name: str) -> ZoneInfo:
@@ -52,7 +71,11 @@ def _zone(name: str) -> ZoneInfo:
         raise BadInput(f"{name!r} is not a time zone such as UTC or Europe/Oslo") from None
 
 
-ZONE: Final = Parsed("zone", _zone)
+def zone_option(what: str, default: str | None = None) -> Callable[[Any], Any]:
+    """It is read first, since it is also the zone of the other options' times."""
+    return click.option(
+        "--zone", type=Parsed("zone", _zone), default=default, is_eager=True, help=what
+    )
 
 
 def from_option(parse: Callable[[str], object], what: str) -> Callable[[Any], Any]:

@@ -1,4 +1,4 @@
-"""Questions about the cluster as a whole: fit, usage and changes."""
+"""Questions about a period: usage and changes."""
 
 import asyncio
 from decimal import Decimal
@@ -7,46 +7,16 @@ from typing import Any, Final
 import click
 
 from resledger.cli import options
-from resledger.cli.fetch import connect, feed, is_live, query_source, replay_for
+from resledger.cli.fetch import feed, query_source
 from resledger.cli.output import print_csv, print_json, print_rows, print_table
 from resledger.projections.history.changes import ChangeLog
 from resledger.projections.history.usage import Period, UsageMeter
-from resledger.projections.tables.fit import FIT, FitRequest, parse_need
-from resledger.schemas.rows import ChangeRow, FitRow, UsageRow
-from resledger.schemas.times import END_OF_TIME, now
+from resledger.schemas.rows import ChangeRow, UsageRow
+from resledger.schemas.times import END_OF_TIME
 from resledger.streams.log.address import Address
 from resledger.streams.replay.replay import Moment
 
 _UNITS: Final = {"cpu": ("core", 1), "mem": ("GiB", 1 << 30), "gpu": ("GPU", 1)}
-
-
-@click.command()
-@query_source
-@click.option("--account", required=True)
-@click.option("--partition", required=True)
-@click.option(
-    "--need", required=True, type=options.Parsed("need", parse_need), help="cpu=8,mem=16G"
-)
-@options.moment_options
-@options.format_option
-def fit(address: Address, moment: Moment, form: str, **request: Any) -> None:
-    """Show which of a partition's workers could take a request, and why the others could not.
-
-    \b
-    Example:
-      resledger fit --from http://127.0.0.1:6066 --account ml --partition gpu --need cpu=8,gpu=2
-    """
-    print_rows(asyncio.run(_fit(address, moment, **request)), FIT.columns, form)
-
-
-async def _fit(
-    address: Address, moment: Moment, account: str, partition: str, need: dict[str, int]
-) -> list[FitRow]:
-    if is_live(address, moment):
-        async with connect(address) as client:
-            return await client.fit(account, partition, need)
-    request = FitRequest(account, partition, need, now() if moment == Moment() else None)
-    return await replay_for(address, FIT.query({}, arguments=request), moment)
 
 
 @click.command(context_settings={"show_default": True})
@@ -56,7 +26,7 @@ async def _fit(
 )
 @options.period_options("Count from this time.", "Count until just before this time.")
 @click.option("--bucket", type=click.Choice(["hour", "day"]), help="A row for each hour or day.")
-@click.option("--zone", type=options.ZONE, default="UTC", help="Where a day begins at midnight.")
+@options.zone_option("Where a day begins at midnight.", "UTC")
 @options.moment_options
 @options.format_option
 def usage(address: Address, moment: Moment, form: str, **asked: Any) -> None:

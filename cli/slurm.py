@@ -26,9 +26,7 @@ from resledger.streams.util.tasks import race
 
 _FILE: Final = click.Path(dir_okay=False, path_type=Path)
 
-zone_option: Final = click.option(
-    "--zone", type=options.ZONE, help="The zone of the files' times.  [default: this machine's]"
-)
+zone_option: Final = options.zone_option("The zone of the files' times.  [default: this machine's]")
 
 
 @click.group()

@@ -2,13 +2,23 @@
 
 import asyncio
 import sys
+from collections.abc import Iterable, Mapping
 from typing import Any, Final
 
 import click
 import msgspec
+from msgspec.structs import replace
 
 from resledger.cli import options
-from resledger.cli.fetch import connect, fetch_rows, is_live, query_source
+from resledger.cli.fetch import (
+    can_ask_again,
+    check_workers,
+    connect,
+    fetch_rows,
+    is_live,
+    query_source,
+)
+from resledger.cli.filters import VOCABULARIES, is_job, say_if_unknown
 from resledger.cli.output import print_rows, printable
 from resledger.projections import ACCOUNTS, FINDINGS, PARTITIONS
 from resledger.projections.tables.catalog import (
@@ -20,15 +30,65 @@ from resledger.projections.tables.catalog import (
     REPORTS,
     ROUNDS,
     TIMING,
+    WITHHELD,
 )
-from resledger.projections.tables.query import Table
+from resledger.projections.tables.query import Key, Table
 from resledger.streams.log.address import Address, Service
 from resledger.streams.replay.replay import Moment
 
+_OPTIONS: Final[Mapping[str, Mapping[str, Any]]] = {
+    "worker": {"type": options.WORKERS, "help": "Only these workers, such as gpu[01-04]."},
+    "job": {"help": "Only this job, such as 42 or 2_5, or this array's tasks."},
+    "status": {"type": str.upper, "metavar": "TEXT"},
+}
 
-async def _watch(service: Service, table: Table[Any], where: dict[str, Any], form: str) -> None:
+
+def _exact(asked: Mapping[str, Any]) -> dict[str, Any]:
+    """The filters that a table applies itself. `_wanted` applies the others."""
+    where = {column: value for column, value in asked.items() if column not in ("worker", "job")}
+    if len(workers := asked.get("worker", ())) == 1:
+        (where["worker"],) = workers
+    return where
+
+
+def _wanted(asked: Mapping[str, Any], rows: Iterable[Any]) -> list[Any]:
+    return [
+        row
+        for row in rows
+        if ("worker" not in asked or row.worker in asked["worker"])
+        and ("job" not in asked or is_job(asked["job"], row))
+    ]
+
+
+async def _show(
+    address: Address, table: Table[Any], asked: dict[str, Any], moment: Moment, form: str
+) -> None:
+    rows = _wanted(asked, await fetch_rows(address, table, _exact(asked), moment))
+    print_rows(rows, table.columns, form)
+    for column, value in asked.items() if not rows and can_ask_again(address) else ():
+        if column == "worker":
+            await check_workers(address, value, moment)
+        elif words := VOCABULARIES.get((table.name, column)):
+            say_if_unknown(column, [value], words, "this release")
+        elif value != "":
+            every = await fetch_rows(address, table, {}, moment)
+            known = [getattr(row, column) for row in every]
+            if column != "job" or not _wanted({"job": value}, every):
+                say_if_unknown(column, [value], known, f"the {table.name} table")
+
+
+async def _watch(service: Service, table: Table[Any], asked: dict[str, Any], form: str) -> None:
+    shown: set[Key] = set()
+    is_first = True
     async with connect(service) as client:
-        async for update in client.follow(table, **where):
+        async for update in client.follow(table, **_exact(asked)):
+            rows = _wanted(asked, update.rows)
+            deleted = [key for key in update.deleted if key in shown]
+            shown.difference_update(deleted)
+            shown.update(map(table.key_of, rows))
+            if not (is_first or rows or deleted):
+                continue
+            update, is_first = replace(update, rows=rows, deleted=deleted), False
             if form == "json":
                 sys.stdout.buffer.write(msgspec.json.encode(update) + b"\n")
             else:
@@ -48,7 +108,7 @@ def table_command(table: Table[Any], summary: str, *filters: str) -> click.Comma
     def show(address: Address, moment: Moment, form: str, watch: bool, **asked: Any) -> None:
         where = {column: value for column, value in asked.items() if value is not None}
         if not watch:
-            print_rows(asyncio.run(fetch_rows(address, table, where, moment)), table.columns, form)
+            asyncio.run(_show(address, table, where, moment, form))
         elif is_live(address, moment) and form != "csv":
             asyncio.run(_watch(address, table, where, form))
         else:
@@ -62,14 +122,20 @@ def table_command(table: Table[Any], summary: str, *filters: str) -> click.Comma
     )
     command = click.command(table.name, help=f"{summary}\n\n{examples}")(show)
     command.params += [
-        click.Option([f"--{column}"], help=f"Only rows with this {column}.") for column in filters
+        click.Option(
+            [f"--{column}"],
+            **{"help": f"Only rows with this {column}.", **_OPTIONS.get(column, {})},
+        )
+        for column in filters
     ]
     return command
 
 
 COMMANDS: Final = (
     table_command(POOLS, "Each worker's status and resources in use.", "worker", "status"),
-    table_command(JOBS, "The running jobs.", "worker", "job", "account", "user", "partition"),
+    table_command(
+        JOBS, "The running jobs.", "worker", "job", "account", "user", "partition", "qos"
+    ),
     table_command(
         DRIFT, "Open and recent drift episodes, as workers keep them.", "worker", "cause"
     ),
@@ -78,6 +144,7 @@ COMMANDS: Final = (
         HISTORY, "Recent reports and freezes, and those of the last episode.", "worker", "resource"
     ),
     table_command(TIMING, "The lag and skew that each worker's events have shown.", "worker"),
+    table_command(WITHHELD, "Reports that a bridge could not make, and why.", "worker"),
     table_command(FINDINGS, "What the ledger found wrong on a worker.", "worker", "kind"),
     table_command(PARTITIONS, "Each cluster partition's capacity and use.", "partition"),
     table_command(ACCOUNTS, "What each account holds, and what is open to it.", "account"),

@@ -11,6 +11,7 @@ from resledger.projections.tables.catalog import (
     REPORTS,
     ROUNDS,
     TIMING,
+    WITHHELD,
 )
 from resledger.projections.tables.findings import FINDINGS
 from resledger.projections.testing import assert_no_drift, audit_events
@@ -27,6 +28,7 @@ __all__ = [
     "REPORTS",
     "ROUNDS",
     "TIMING",
+    "WITHHELD",
     "Ledger",
     "assert_no_drift",
     "audit_events",

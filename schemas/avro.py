@@ -2,7 +2,8 @@
 
 A record starts with the fingerprint of the schema that wrote it, so no registry is needed.
 `NAME.vN.avsc` is never edited. A change is a new version that adds fields with defaults;
-the newest writes, and all of them read.
+all of them read. An event is written in the oldest version that holds it, so a reader needs a
+later one only where a producer uses its fields.
 """
 
 import json
@@ -91,7 +92,47 @@ def newest(name: str) -> Schema:
 
 
 def pack(name: str, fields: Mapping[str, Any]) -> bytes:
-    schema = newest(name)
+    return _write(newest(name), fields)
+
+
+# The fields that one version lacks, each with its default, and the same for each list of records.
+_Lacking = tuple[list[tuple[str, Any]], list[tuple[str, Any]]]
+
+
+def _lacking(old: dict[str, Any], new: dict[str, Any]) -> _Lacking:
+    had = {field["name"]: field["type"] for field in old["fields"]}
+    added = [(one["name"], one["default"]) for one in new["fields"] if one["name"] not in had]
+    changed = [one for one in new["fields"] if had.get(one["name"], one["type"]) != one["type"]]
+    return added, [
+        (one["name"], _lacking(had[one["name"]]["items"], one["type"]["items"])) for one in changed
+    ]
+
+
+@cache
+def _versions(name: str) -> list[tuple[Schema, _Lacking]]:
+    schemas = [all_schemas()[header] for header in headers_of(name)]
+    return [(one, _lacking(one.definition, schemas[-1].definition)) for one in schemas]
+
+
+def _needs_more(fields: dict[str, Any], lacking: _Lacking) -> bool:
+    for name, default in lacking[0]:
+        if fields[name] != default:
+            return True
+    for name, inner in lacking[1]:
+        for item in fields[name]:
+            if _needs_more(item, inner):
+                return True
+    return False
+
+
+def _oldest_for(name: str, fields: dict[str, Any]) -> Schema:
+    for schema, lacking in _versions(name):
+        if not _needs_more(fields, lacking):
+            return schema
+    raise AssertionError("the newest version lacks nothing")
+
+
+def _write(schema: Schema, fields: Mapping[str, Any]) -> bytes:
     buffer = BytesIO()
     buffer.write(schema.header)
     fastavro.schemaless_writer(buffer, schema.for_writing, fields, disable_tuple_notation=True)
@@ -132,7 +173,7 @@ def encode(event: Event) -> bytes:
     try:
         fields = msgspec.to_builtins(event)
         from_fields(type(event), fields)
-        return pack(name, fields)
+        return _write(_oldest_for(name, fields), fields)
     except (TypeError, UnicodeError) as error:
         raise InvalidEvent(f"{name}: {error}") from None
 

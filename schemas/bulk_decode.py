@@ -40,31 +40,40 @@ def decode_many(records: list[bytes]) -> list[Event | None]:
     for header, alike in by_header.items():
         sizes = [len(records[number]) for number in alike]
         worthwhile = sum(sizes) >= _LEAST_BYTES and max(sizes) <= avro.MAX_RECORD_BYTES
-        if worthwhile and (reader := load().get(header)):
+        if worthwhile and (reader := _reader(header)):
             with suppress(ValueError, msgspec.ValidationError):
                 for number, event in zip(alike, reader.read([records[n] for n in alike])):
                     events[number] = event
     return events
 
 
-@cache
-def load() -> dict[bytes, "_Reader"]:
+def load() -> None:
     """Takes a tenth of a second, the first time."""
-    return {avro.newest(name).header: _Reader(name) for name in EVENT_TYPES}
+    _reader(avro.newest("round").header)
+
+
+@cache
+def _known_reader(header: bytes) -> "_Reader":
+    return _Reader(avro.all_schemas()[header])
+
+
+def _reader(header: bytes) -> "_Reader | None":
+    schema = avro.all_schemas().get(header)
+    return _known_reader(header) if schema and schema.name in EVENT_TYPES else None
 
 
 @final
 class _Reader:
-    def __init__(self, name: str) -> None:
+    def __init__(self, version: avro.Schema) -> None:
         from pyruhvro import deserialize_array
 
-        schema = json.loads(to_parsing_canonical_form(avro.newest(name).definition))
+        schema = json.loads(to_parsing_canonical_form(version.definition))
         schema["fields"].append({"name": "_end", "type": "long"})
         end = BytesIO()
         fastavro.schemaless_writer(end, "long", _END)
         self._schema, self._end = json.dumps(schema), end.getvalue()
         self._deserialize = deserialize_array
-        self._events = _Column(EVENT_TYPES[name])
+        self._events = _Column(EVENT_TYPES[version.name])
         self.read([])  # So that Arrow is imported, and a schema that it cannot take is an error.
 
     def read(self, records: list[bytes]) -> list[Event]:
@@ -97,7 +106,9 @@ class _Column:
         if array.null_count == len(array):
             return self._check([None] * len(array))
         if self._fields:
-            columns = [column.values(array.field(name)) for name, column in self._fields.items()]
+            # An older version lacks the last fields, which then take their defaults.
+            given = [name for name in self._fields if array.type.get_field_index(name) >= 0]
+            columns = [self._fields[name].values(array.field(name)) for name in given]
             return list(map(self._kind, *columns))
         if not self._parts:
             return self._check(array.to_pylist())

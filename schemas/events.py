@@ -28,6 +28,7 @@ Amounts = Annotated[dict[Name, Amount], Meta(max_length=MAX_RESOURCES)]
 Devices = Annotated[dict[Name, tuple[Name, ...]], Meta(max_length=MAX_RESOURCES)]
 Status = Literal["OK", "CLOSED", "RECONCILING", "UNAVAIL", "REMOVED"]
 Basis = Literal["charged", "reserved", "distinct"]
+Kind = Literal["machine", "account", "queue", "quota", "license"]
 
 
 class _Event(Struct, frozen=True, gc=False, forbid_unknown_fields=True):
@@ -38,11 +39,13 @@ class WorkerDeclared(_Event, frozen=True, tag="worker_declared"):
     worker: Name
     capacity: Amounts
     devices: Devices | None = None
+    kind: Kind = "machine"
 
 
 class WorkerStatus(_Event, frozen=True, tag="worker_status"):
     worker: Name
     status: Status
+    reason: Name | None = None
 
 
 class JobStarted(_Event, frozen=True, tag="job_started"):
@@ -53,6 +56,12 @@ class JobStarted(_Event, frozen=True, tag="job_started"):
     user: Name | None = None
     partition: Name | None = None
     devices: Devices | None = None
+    billed: Amounts | None = None
+    suspended: bool = False
+    double_booked: bool = False
+    qos: Name | None = None
+    alias: Name | None = None
+    estimated: bool = False
 
 
 class JobResized(_Event, frozen=True, tag="job_resized"):
@@ -60,11 +69,34 @@ class JobResized(_Event, frozen=True, tag="job_resized"):
     job: Name
     reserved: Amounts
     devices: Devices | None = None
+    billed: Amounts | None = None
+    suspended: bool = False
+    double_booked: bool = False
 
 
 class JobFinished(_Event, frozen=True, tag="job_finished"):
     worker: Name
     job: Name
+
+
+class Suspension(Struct, frozen=True, gc=False, forbid_unknown_fields=True):
+    start: Time
+    end: Time
+
+
+class JobAccounted(_Event, frozen=True, tag="job_accounted"):
+    worker: Name
+    job: Name
+    start: Time
+    end: Time
+    reserved: Amounts
+    account: Name | None = None
+    user: Name | None = None
+    partition: Name | None = None
+    qos: Name | None = None
+    alias: Name | None = None
+    suspensions: tuple[Suspension, ...] | None = None
+    continued: bool = False
 
 
 class Rusage(_Event, frozen=True, tag="rusage"):
@@ -80,6 +112,12 @@ class ListedJob(Struct, frozen=True, gc=False, forbid_unknown_fields=True):
     user: Name | None = None
     partition: Name | None = None
     devices: Devices | None = None
+    billed: Amounts | None = None
+    suspended: bool = False
+    double_booked: bool = False
+    qos: Name | None = None
+    alias: Name | None = None
+    estimated: bool = False
 
 
 class Resync(_Event, frozen=True, tag="resync"):
@@ -94,6 +132,11 @@ class PoolReported(_Event, frozen=True, tag="pool_reported"):
     basis: Basis = "charged"
 
 
+class ReportWithheld(_Event, frozen=True, tag="report_withheld"):
+    worker: Name
+    reason: Name
+
+
 class Round(_Event, frozen=True, tag="round"):
     round: Long
 
@@ -102,10 +145,20 @@ class PartitionDefined(_Event, frozen=True, tag="partition_defined"):
     partition: Name
     workers: tuple[Name, ...]
     accounts: tuple[Name, ...] | None = None
+    denied_accounts: tuple[Name, ...] | None = None
+    state: Name | None = None
+    default_seconds: Amount | None = None
+    max_seconds: Amount | None = None
 
 
 class PartitionRemoved(_Event, frozen=True, tag="partition_removed"):
     partition: Name
+
+
+class ReservedPart(Struct, frozen=True, gc=False, forbid_unknown_fields=True):
+    worker: Name
+    amounts: Amounts
+    devices: Devices | None = None
 
 
 class ReservationDefined(_Event, frozen=True, tag="reservation_defined"):
@@ -115,10 +168,25 @@ class ReservationDefined(_Event, frozen=True, tag="reservation_defined"):
     start: Time
     end: Time
     devices: Devices | None = None
+    denied_accounts: tuple[Name, ...] | None = None
+    parts: tuple[ReservedPart, ...] | None = None
 
 
 class ReservationRemoved(_Event, frozen=True, tag="reservation_removed"):
     reservation: Name
+
+
+class AccountDefined(_Event, frozen=True, tag="account_defined"):
+    account: Name
+    parent: Name | None = None
+
+
+class SchedulerStarted(_Event, frozen=True, tag="scheduler_started"):
+    pass
+
+
+class WorkersOrdered(_Event, frozen=True, tag="workers_ordered"):
+    workers: tuple[Name, ...]
 
 
 WorkerEvent = (
@@ -130,8 +198,18 @@ WorkerEvent = (
     | Rusage
     | Resync
     | PoolReported
+    | JobAccounted
+    | ReportWithheld
 )
-TopologyEvent = PartitionDefined | PartitionRemoved | ReservationDefined | ReservationRemoved
+TopologyEvent = (
+    PartitionDefined
+    | PartitionRemoved
+    | ReservationDefined
+    | ReservationRemoved
+    | AccountDefined
+    | SchedulerStarted
+    | WorkersOrdered
+)
 Event = WorkerEvent | Round | TopologyEvent
 
 EVENT_TYPES: Final[Mapping[str, type[Event]]] = {

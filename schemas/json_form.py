@@ -19,6 +19,8 @@ from resledger.schemas.events import (
     TYPE_NAMES,
     Event,
     ListedJob,
+    ReservedPart,
+    Suspension,
     from_fields,
     saturate,
 )
@@ -26,6 +28,16 @@ from resledger.schemas.times import micros, rfc3339
 
 _DECODER: Final = msgspec.json.Decoder(float_hook=Decimal)
 _TIME_FIELDS: Final = ("at", "start", "end", "started_at")
+_LISTS_OF_RECORDS: Final[Mapping[str, type[msgspec.Struct]]] = {
+    "jobs": ListedJob,
+    "suspensions": Suspension,
+    "parts": ReservedPart,
+}
+# Left out of the JSON, like a null.
+_DEFAULTS: Final = {
+    **dict.fromkeys(("suspended", "double_booked", "estimated", "continued"), False),
+    "kind": "machine",
+}
 
 
 def parse_line(line: bytes | str) -> Event:
@@ -59,11 +71,12 @@ def from_json(fields: object) -> Event:
 def to_json(event: Event) -> dict[str, Any]:
     """The JSON object that `from_json` reads back as the same event."""
     fields = with_times(msgspec.to_builtins(event), rfc3339)
-    if "jobs" in fields:
-        fields["jobs"] = [_without_nulls(job) for job in fields["jobs"]]
+    for name in _LISTS_OF_RECORDS:
+        if fields.get(name):
+            fields[name] = [_without_defaults(one) for one in fields[name]]
     for samples in fields.get("usage", {}).values():
         samples.update({job: None for job, sample in samples.items() if sample == NOT_MEASURED})
-    return _without_nulls(fields)
+    return _without_defaults(fields)
 
 
 def with_times(fields: Mapping[str, Any], convert: Callable[[Any], Any]) -> dict[str, Any]:
@@ -71,13 +84,18 @@ def with_times(fields: Mapping[str, Any], convert: Callable[[Any], Any]) -> dict
     for name in _TIME_FIELDS:
         if converted.get(name) is not None:
             converted[name] = convert(converted[name])
-    if "jobs" in converted:
-        converted["jobs"] = [with_times(job, convert) for job in converted["jobs"]]
+    for name in _LISTS_OF_RECORDS:
+        if converted.get(name):
+            converted[name] = [with_times(one, convert) for one in converted[name]]
     return converted
 
 
-def _without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if value is not None}
+def _without_defaults(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in fields.items()
+        if value is not None and value != _DEFAULTS.get(name)
+    }
 
 
 def _lower_keys(fields: Mapping[Any, Any]) -> dict[str, Any]:
@@ -141,8 +159,8 @@ def _sample(value: Any) -> int:
     return NOT_MEASURED if value is None else _figure(value)
 
 
-def _listed_job(value: Any) -> Any:
-    return _respell(_lower_keys(value), ListedJob) if isinstance(value, Mapping) else value
+def _record(kind: type[msgspec.Struct], value: Any) -> Any:
+    return _respell(_lower_keys(value), kind) if isinstance(value, Mapping) else value
 
 
 def _workers(value: Any) -> Any:
@@ -153,17 +171,21 @@ def _workers(value: Any) -> Any:
 
 _SPELLINGS: Final[Mapping[str, Callable[[Any], Any]]] = {
     **dict.fromkeys(_TIME_FIELDS, micros),
-    "capacity": partial(_each_value, _held_amount),
-    "reserved": partial(_each_value, _held_amount),
+    **dict.fromkeys(
+        ("capacity", "reserved", "billed", "amounts"), partial(_each_value, _held_amount)
+    ),
     "in_use": partial(_each_value, _figure),
     "usage": partial(_each_value, partial(_each_value, _sample)),
     "devices": partial(_each_value, partial(_each_item, _name)),
-    "jobs": partial(_each_item, _listed_job),
-    "accounts": partial(_each_item, _name),
+    **{
+        name: partial(_each_item, partial(_record, kind))
+        for name, kind in _LISTS_OF_RECORDS.items()
+    },
+    **dict.fromkeys(("accounts", "denied_accounts"), partial(_each_item, _name)),
     "workers": _workers,
-    "round": parse_amount,
-    "status": lambda value: str(value).strip().upper(),
-    "basis": lambda value: str(value).strip().lower(),
+    **dict.fromkeys(("round", "default_seconds", "max_seconds"), parse_amount),
+    **dict.fromkeys(("status", "state"), lambda value: str(value).strip().upper()),
+    **dict.fromkeys(("basis", "kind"), lambda value: str(value).strip().lower()),
 }
 
 

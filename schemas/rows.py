@@ -5,7 +5,7 @@ from decimal import Decimal
 
 from msgspec import Struct
 
-from resledger.schemas.events import Basis, Status
+from resledger.schemas.events import Basis, Kind, Status
 
 Cause = str  # One of those in projections/drift/mistakes.py. A later release may add more.
 
@@ -25,6 +25,8 @@ class PoolRow(Row, frozen=True):
     capacity: dict[str, int]
     jobs: int
     frozen_since: datetime | None
+    reason: str | None = None
+    kind: Kind = "machine"
 
 
 class JobRow(Row, frozen=True):
@@ -40,6 +42,9 @@ class JobRow(Row, frozen=True):
     usage: dict[str, int]
     charge: dict[str, int]
     devices: dict[str, tuple[str, ...]]
+    qos: str | None = None
+    alias: str | None = None
+    suspended: bool = False
 
 
 class FindingRow(Row, frozen=True):
@@ -71,6 +76,14 @@ class Explanation(Struct, frozen=True, gc=False):
     event: EventRef | None
 
 
+class Victim(Struct, frozen=True, gc=False):
+    """A job whose devices the scheduler freed, and its last suspension before that."""
+
+    job: str
+    suspended_at: datetime | None
+    resumed_at: datetime | None
+
+
 class Step(Struct, frozen=True, gc=False):
     """One change in a difference, made between the reports at `since` and `at`.
 
@@ -86,6 +99,7 @@ class Step(Struct, frozen=True, gc=False):
     since: datetime | None
     suspects: tuple[str, ...]
     window: tuple[EventRef, ...]
+    victims: tuple[Victim, ...] = ()
 
 
 class Episode(Row, frozen=True):
@@ -129,6 +143,17 @@ class TimingRow(Row, frozen=True):
     unjudged: int
 
 
+class WithheldRow(Row, frozen=True):
+    """Reports that were due and were not made. `ongoing` if none has been made since."""
+
+    worker: str
+    reason: str
+    first_seen: datetime
+    last_seen: datetime
+    reports: int
+    ongoing: bool
+
+
 class ReportRow(Row, frozen=True):
     """The scheduler's latest figure beside the ledger's at that moment, and counts for all time."""
 
@@ -165,7 +190,10 @@ class RoundRow(Row, frozen=True):
 
 
 class PartitionRow(Row, frozen=True):
-    """A cluster partition's known workers, summed. `frozen` is the part of `in_use` that is."""
+    """A cluster partition's known workers, summed. `frozen` is the part of `in_use` that is.
+
+    Only workers that take new jobs have anything `free`.
+    """
 
     partition: str
     accounts: tuple[str, ...] | None
@@ -177,6 +205,8 @@ class PartitionRow(Row, frozen=True):
     free: dict[str, int]
     frozen: dict[str, int]
     frozen_capacity: dict[str, int]
+    state: str = "UP"
+    denied_accounts: tuple[str, ...] | None = None
 
 
 class AccountRow(Row, frozen=True):
@@ -189,6 +219,7 @@ class AccountRow(Row, frozen=True):
     frozen: dict[str, int]
     capacity: dict[str, int]
     free: dict[str, int]
+    parent: str | None = None
 
 
 class FitRow(Row, frozen=True):

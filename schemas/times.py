@@ -70,3 +70,9 @@ def spelling(moments: Iterable[datetime]) -> Callable[[datetime], str]:
         if len({spell(one, unit) for one in distinct}) == len(distinct):
             break
     return partial(spell, unit=unit)
+
+
+def duration(seconds: int) -> str:
+    """As Slurm spells one, such as 2-12:00:00."""
+    days, rest = divmod(seconds, 86400)
+    return f"{days}-" * bool(days) + f"{rest // 3600:02}:{rest // 60 % 60:02}:{rest % 60:02}"

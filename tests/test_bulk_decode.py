@@ -87,9 +87,10 @@ def test_each_field_has_the_same_limits_in_bulk(name):
     assert outcomes == {True, False}
 
 
-@pytest.mark.parametrize("name", EVENT_TYPES)
+@pytest.mark.parametrize("name", [name for name in RELEASED if "record" in RELEASED[name]])
 def test_no_damage_is_read_in_bulk_as_what_it_is_not(name):
-    valid = example(name)
+    valid = bytes.fromhex(RELEASED[name]["record"])
+    assert in_bulk(valid, valid) == decode(valid)
     for at in range(avro.HEADER_BYTES, len(valid) + 1):
         assert at == len(valid) or in_bulk(valid[:at], valid) is None
         for odd in b"", b"\0", b"\x01", b"\x02", b"\x7e", b"\x80", b"\xed\xa0\x80", *ODD_NUMBERS:

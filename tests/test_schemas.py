@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from resledger.schemas import (
     InvalidEvent,
+    JobResized,
     JobStarted,
     avro,
     decode,
@@ -37,6 +38,8 @@ def test_no_schema_is_edited_dropped_or_unlisted():
 def test_a_record_of_each_released_version_still_reads(name):
     entry = RELEASED[name]
     assert decode(bytes.fromhex(entry["record"])) == from_json(entry["event"])
+    assert encode(from_json(entry["event"])).hex() == entry["record"]  # The oldest that holds it.
+    assert json.loads(json.dumps(to_json(from_json(entry["event"])))) == entry["event"]
 
 
 @pytest.mark.parametrize("schema", avro.all_schemas().values(), ids=lambda schema: schema.name)
@@ -93,7 +96,10 @@ RESIZE = encode(event("job_resized", 1, job="a", reserved={}))
         (STATUS.replace(b"n1", b"\xff\xfe"), "undecodable"),
         (b"\xc3\x01" + bytes(8) + STATUS[10:], "unknown-schema"),
         (avro.pack("job_finished", {"at": 1, "worker": "", "job": "a"}), "invalid"),
-        (avro.pack("worker_declared", {"at": 1, "worker": "n", "capacity": {"x": -1}}), "invalid"),
+        (
+            avro.pack("job_resized", msgspec.to_builtins(JobResized(1, "n", "a", {"x": -1}))),
+            "invalid",
+        ),
     ],
 )
 def test_a_malformed_record_is_refused_with_a_reason(record, reason):

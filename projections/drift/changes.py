@@ -13,7 +13,7 @@ from resledger.projections.drift import timing
 from resledger.projections.drift.attribution import explain
 from resledger.projections.drift.journal import Amounts, Entry, Thaw
 from resledger.projections.drift.judge import Case, is_deep_in_freeze
-from resledger.projections.drift.mistakes import MISTAKES
+from resledger.projections.drift.mistakes import MISTAKES, SHARED_RELEASE
 from resledger.projections.drift.scene import Scene, point
 from resledger.projections.drift.state import Change, Comparison, Effect, EventPoint, Fit, Series
 from resledger.projections.fold.arithmetic import minus, total
@@ -82,6 +82,10 @@ class Inquiry:
         )
         state.changes[-1].frozen = is_deep_in_freeze(case, self._series[0])
         state.causes = [one.cause for one in fits]
+        if state.causes == [SHARED_RELEASE]:
+            finishes = [one.event.offset for one in fits[0].certain if one.event]
+            sharers = [one for offset in finishes for one in case.journal.sharers.get(offset, [])]
+            state.changes[-1].victims = list(dict.fromkeys(sharers))
         for entry in case.journal.entries if case.near else ():
             if entry.at > case.reading.at:
                 note_later_event(state.changes[-1:], entry)

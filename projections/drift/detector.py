@@ -14,6 +14,7 @@ from resledger.projections.drift.journal import Entry, Journal
 from resledger.projections.drift.recorder import Recorder
 from resledger.projections.drift.state import Comparison, Ended, Reading, Run, Series
 from resledger.projections.drift.watch import Watch, size_of
+from resledger.projections.drift.withheld import note_withheld
 from resledger.projections.fold.facts import NEVER, Worker
 from resledger.projections.fold.log_point import LogPoint
 from resledger.projections.fold.pool import Pool
@@ -25,6 +26,7 @@ from resledger.schemas.events import (
     JobResized,
     JobStarted,
     PoolReported,
+    ReportWithheld,
     Resync,
     Rusage,
     WorkerEvent,
@@ -82,6 +84,8 @@ class Drift:
             self._compare(watch, offset, event, pool, refusal)
         elif watch.is_recording:
             self._record(watch, offset, event, pool, refusal)
+        if type(event) is ReportWithheld:
+            note_withheld(watch.state, event)
 
     def round(self, offset: int, at: int, pools: Mapping[str, Pool]) -> list[str]:
         """Returns the workers whose episodes may have changed."""

@@ -185,6 +185,7 @@ def _step(change: Change, fits: list[Fit], resource: str, partition: int) -> Ste
         as_datetime(change.since.at) if change.since.at >= 0 else None,
         tuple(job for job in suspects if job and job not in jobs),
         () if fits else tuple(filter(None, (_ref(one, partition) for one in change.window))),
+        tuple(change.victims) if jobs else (),
     )
 
 

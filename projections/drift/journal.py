@@ -11,6 +11,7 @@ from msgspec import Struct
 from resledger.projections.fold.facts import NEVER
 from resledger.projections.fold.log_point import LogPoint
 from resledger.schemas.events import Basis
+from resledger.schemas.rows import Victim
 
 Amounts = dict[str, int]
 
@@ -103,6 +104,7 @@ class Journal(Struct, gc=False, omit_defaults=True):
     # What outlasts the entries, for mistakes that can show long after their events.
     finishes: int = 0
     released: dict[str, Release] = {}  # The last few.
+    sharers: dict[int, list[Victim]] = {}  # By a finish's offset, who still held its devices.
     first_sizes: dict[str, Amounts] = {}  # The reservations that resized jobs began with.
     resync: Entry | None = None  # The last one after which no tick had come.
     resampled: int = NEVER  # The offset of the tick that then came.

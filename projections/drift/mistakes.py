@@ -27,6 +27,7 @@ class Mistake(NamedTuple):
     guard: bool = False  # A missing guard is one mistake, however many ticks it lets through.
     most_jobs: int = MAX_LONG  # If it hits more at once, it is the event's fault and no job's.
     if_undone: Cause | None = None  # What it was, if the scheduler then catches up by itself.
+    remedy: str | None = None
 
 
 def _never(scene: object) -> effects.Variants:
@@ -36,6 +37,7 @@ def _never(scene: object) -> effects.Variants:
 HARMLESS: Final = "awaiting-rebuild"
 UNEXPLAINED: Final = "unexplained"
 RESET: Final = "counter-reset"
+SHARED_RELEASE: Final = "shared-release"
 SEVERAL: Final = "several"
 WRONG_WORKER: Final = "wrong-worker"
 
@@ -118,10 +120,12 @@ _MISTAKES: Final = (
     Mistake("old-size-released", "released {job} at its size before a resize", effects.first_size),
     Mistake("wrong-unit", "counted {job} in another unit", effects.other_unit, loose=True),
     Mistake(
-        "shared-release",
-        "freed the devices of {job}, though another job holds them",
+        SHARED_RELEASE,
+        "freed the devices of {job}, though {victim} still held them",
         on("distinct", each("end", lambda move: minus(move.before, move.reserved))),
         decisive=True,
+        remedy="In Slurm, `scontrol reconfigure` counts them again. Until then it can give them "
+        "to another job.",
     ),
     Mistake(
         "sentinel-charged",

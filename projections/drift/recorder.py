@@ -1,6 +1,7 @@
 """Writing a worker's journal, by listening to the rules as the shard applies them."""
 
 from collections import Counter
+from datetime import datetime
 from typing import Final, final
 
 from msgspec.structs import replace
@@ -15,7 +16,7 @@ from resledger.projections.drift.journal import (
     Thaw,
 )
 from resledger.projections.fold.arithmetic import minus, total
-from resledger.projections.fold.facts import NEVER, Hold, Job
+from resledger.projections.fold.facts import NEVER, Hold, Job, Worker
 from resledger.projections.fold.log_point import LogPoint
 from resledger.projections.fold.pool import Pool
 from resledger.projections.fold.rules import ChargeListener, Refusal
@@ -29,7 +30,10 @@ from resledger.schemas.events import (
     WorkerEvent,
     WorkerStatus,
 )
+from resledger.schemas.rows import Victim
+from resledger.schemas.times import as_datetime
 
+_KEPT_SHARERS: Final = 100
 _KEPT_RELEASES: Final = 16
 _KEPT_THAWS: Final = 3
 
@@ -100,7 +104,7 @@ class Recorder(ChargeListener):
         worker, changes, repeat = self._pool.worker, tuple(self._changes), False
         self._changes.clear()
         if type(event) is JobFinished:
-            changes, repeat = self._finish(journal, event, changes, refusal)
+            changes, repeat = self._finish(journal, offset, event, changes, refusal)
         elif type(event) is JobStarted:
             job = worker.jobs.get(event.job)
             if refusal and job is not None and job.started_at == event.at:
@@ -153,7 +157,12 @@ class Recorder(ChargeListener):
         return entry
 
     def _finish(
-        self, journal: Journal, event: JobFinished, changes: tuple[JobChange, ...], refusal: Refusal
+        self,
+        journal: Journal,
+        offset: int,
+        event: JobFinished,
+        changes: tuple[JobChange, ...],
+        refusal: Refusal,
     ) -> tuple[tuple[JobChange, ...], bool]:
         released, job = journal.released, self._job
         if changes and job is not None and (size := changes[0].before):
@@ -163,6 +172,10 @@ class Recorder(ChargeListener):
             released[event.job] = Release(job.started_at, self._overlapped, size, first_size)
             if len(released) > _KEPT_RELEASES:
                 del released[next(iter(released))]
+            if size.distinct is not size.reserved and size.distinct != size.reserved:
+                journal.sharers[offset] = _sharers(self._pool.worker, job)
+                if len(journal.sharers) > _KEPT_RELEASES:
+                    del journal.sharers[next(iter(journal.sharers))]
         elif not refusal and (first := released.get(event.job)):
             return (JobChange(event.job, first.size, None),), True
         elif not refusal:
@@ -176,3 +189,16 @@ class Recorder(ChargeListener):
         journal.thaws.append(Thaw(froze, LogPoint(entry.offset, entry.at), self._held, stale))
         del journal.thaws[:-_KEPT_THAWS]
         return replace(entry, jump=minus(self._pool.in_use, self._held))
+
+
+def _sharers(worker: Worker, ended: Job) -> list[Victim]:
+    freed = {resource: set(devices) for resource, devices in (ended.devices or {}).items()}
+    return [
+        Victim(name, _moment(job.suspended_at), _moment(job.resumed_at))
+        for name, job in worker.jobs.items()
+        if any(not ids.isdisjoint((job.devices or {}).get(of, ())) for of, ids in freed.items())
+    ][:_KEPT_SHARERS]
+
+
+def _moment(at: int) -> datetime | None:
+    return None if at == NEVER else as_datetime(at)

@@ -1,6 +1,6 @@
 """An audit's findings in words, for the command line and for a failed assertion alike."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
 from typing import Final
@@ -8,8 +8,10 @@ from typing import Final
 from resledger.projections.drift.faults import Fault, FaultStep
 from resledger.projections.drift.mistakes import MISTAKES, SEVERAL, UNEXPLAINED
 from resledger.projections.drift.verdict import Audit
+from resledger.schemas import hosts
 from resledger.schemas.amounts import amounts
 from resledger.schemas.rows import Cause, EventRef, Step, TimingRow
+from resledger.schemas.times import spelling
 
 _NAMED: Final = 4
 
@@ -64,14 +66,31 @@ def step_sentence(one: FaultStep, spell: Spell) -> str:
 def _mistake(cause: Cause, steps: Sequence[Step], event: EventRef | None, spell: Spell) -> str:
     jobs = list(dict.fromkeys(job for step in steps for job in step.jobs))
     group = list(dict.fromkeys(job for step in steps for job in step.suspects))
-    whom = f"job{'s' * (len(jobs) > 1)} {_listed(jobs, 'and')}" if jobs else "one or more jobs"
+    whom = _jobs(jobs) if jobs else "one or more jobs"
     if group := [job for job in group if job not in jobs]:
         some = f"one or more of {counted(len(group), 'job')} that fit ({_listed(group, 'and')})"
         whom = f"{whom}, and {some}" if jobs else some
     where = f" ({event.type} at {spell(event.at)})" if event else ""
     if not event and len(steps) > 1:
         where = f", in {len(steps)} steps"
-    return f"The scheduler {MISTAKES[cause].sentence.format(job=whom)}{where}."
+    victims, mistake = (
+        list(dict.fromkeys(one for step in steps for one in step.victims)),
+        MISTAKES[cause],
+    )
+    names = list(dict.fromkeys(one.job for one in victims))
+    what = mistake.sentence.format(job=whom, victim=_jobs(names) if names else "another job")
+    told = [f"The scheduler {what}{where}."]
+    told += [
+        f"Job {one.job} had been suspended at {spell(one.suspended_at)}"
+        + (f", and resumed at {spell(one.resumed_at)}." if one.resumed_at else ".")
+        for one in victims[:_NAMED]
+        if one.suspended_at
+    ]
+    return " ".join(filter(None, [*told, mistake.remedy]))
+
+
+def _jobs(names: Sequence[str]) -> str:
+    return f"job{'s' * (len(names) > 1)} {_listed(names, 'and')}"
 
 
 def _unexplained(step: Step, spell: Spell) -> str:
@@ -97,6 +116,13 @@ def caveats(audit: Audit) -> Iterator[str]:
     """What limits the verdict."""
     if not audit.reports_compared:
         yield "Nothing could be compared: there are no pool_reported events in this scope."
+    withheld = defaultdict(list)
+    for row in audit.withheld:
+        withheld[not row.ongoing, row.reason].append(row)
+    for (over, reason), rows in sorted(withheld.items()):
+        last = max(one.last_seen for one in rows)
+        when = f" at times, last at {spelling([last])(last)}" if over else ""
+        yield f"Not judged{when}: {hosts.collect([one.worker for one in rows])}, because {reason}."
     if unjudged := [one for one in audit.timing if one.unjudged]:
         reports = counted(sum(one.unjudged for one in unjudged), "differing report")
         yield (

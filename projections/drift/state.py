@@ -1,6 +1,6 @@
 """What drift remembers of a worker besides its journal. All of it goes into checkpoints."""
 
-from typing import Final
+from typing import Final, NamedTuple
 
 from msgspec import Struct, field
 
@@ -8,7 +8,7 @@ from resledger.projections.drift.journal import Amounts
 from resledger.projections.fold.facts import NEVER
 from resledger.projections.fold.log_point import LogPoint
 from resledger.schemas.events import Basis
-from resledger.schemas.rows import Cause
+from resledger.schemas.rows import Cause, Victim
 
 # The evidence that makes a run an episode, in bits: chances of 1 in 10,000 and 1 in 100 million.
 STRICT_PROOF: Final = 13.3
@@ -100,6 +100,7 @@ class Change(Struct, gc=False, array_like=True):
     seen_until: int = NEVER  # The last report that showed the residual which it left.
     overtaken: list[str] = []  # Its suspects that had another event just after the report.
     undone: list[int] = []  # The offsets of missed events that were applied after all.
+    victims: list[Victim] = []
 
 
 class Observation(Struct, frozen=True, gc=False, array_like=True):
@@ -183,6 +184,12 @@ class Ended(Struct, frozen=True, gc=False, array_like=True):
     strict_only: bool
 
 
+class Withheld(NamedTuple):
+    first: int
+    last: int
+    reports: int
+
+
 class Comparison(Struct, gc=False, omit_defaults=True):
     series: list[Series] = []
     timing: Timing = field(default_factory=Timing)
@@ -193,3 +200,4 @@ class Comparison(Struct, gc=False, omit_defaults=True):
     baffled: bool = False  # A change has fitted no mistake.
     differed_at: int = NEVER
     causes: list[Cause] = []  # Those that fitted the last change.
+    withheld: dict[str, Withheld] = {}  # By reason.

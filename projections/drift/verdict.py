@@ -14,8 +14,9 @@ from resledger.projections.drift.faults import pair_workers
 from resledger.projections.drift.mistakes import HARMLESS
 from resledger.projections.drift.state import Reading, Run, Series
 from resledger.projections.drift.timing import timing_row
+from resledger.projections.drift.withheld import withheld_rows
 from resledger.schemas.events import PoolReported
-from resledger.schemas.rows import Episode, ReportRow, TimingRow, UnconfirmedRun
+from resledger.schemas.rows import Episode, ReportRow, TimingRow, UnconfirmedRun, WithheldRow
 from resledger.schemas.times import END_OF_TIME, as_datetime, micros
 
 WHOLE_JOURNAL: Final = 1_000_000  # An audit can keep far more evidence than a stream worker.
@@ -23,16 +24,23 @@ WHOLE_JOURNAL: Final = 1_000_000  # An audit can keep far more evidence than a s
 
 @dataclass(frozen=True)
 class Scope:
-    worker: str | None = None
+    workers: frozenset[str] | None = None
     resource: str | None = None
     since: int = 0
     until: int = END_OF_TIME
     list_unconfirmed: bool = False
 
+    @property
+    def only_worker(self) -> str | None:
+        return min(self.workers) if self.workers and len(self.workers) == 1 else None
+
+    def has(self, worker: str) -> bool:
+        return self.workers is None or worker in self.workers
+
     def covers(self, worker: str, resource: str, first: int, last: int | None) -> bool:
         """Whether something from `first` to `last`, or that has not ended, is in the scope."""
         return (
-            self.worker in (None, worker)
+            self.has(worker)
             and self.resource in (None, resource)
             and first <= self.until
             and (last is None or last >= self.since)
@@ -44,6 +52,10 @@ class Scope:
         resource = self.resource or episode.resource
         return self.covers(episode.worker, resource, micros(episode.first_seen), last)
 
+    def touches(self, row: WithheldRow) -> bool:
+        last = None if row.ongoing else micros(row.last_seen)
+        return self.covers(row.worker, self.resource or "", micros(row.first_seen), last)
+
 
 class Audit(Struct):
     episodes: list[Episode]
@@ -51,6 +63,7 @@ class Audit(Struct):
     unconfirmed_runs: int
     rejected_records: int
     timing: list[TimingRow]
+    withheld: list[WithheldRow]
     unconfirmed: list[UnconfirmedRun] | None  # If they were asked for.
 
     @property
@@ -72,6 +85,7 @@ class Tally:
     unconfirmed: int = 0
     runs: list[UnconfirmedRun] = field(default_factory=list)
     timing: list[TimingRow] = field(default_factory=list)
+    withheld: list[WithheldRow] = field(default_factory=list)
     unjudged: Counter[str] = field(default_factory=Counter)
     short_of_evidence: set[str] = field(default_factory=set)  # Workers worth a second look.
 
@@ -83,8 +97,9 @@ class Tally:
     def close(self, drift: Drift) -> None:
         """Count what is still open at the end of the log."""
         for worker, watch in list(drift.watches.items()):
-            if self.scope.worker in (None, worker) and (row := timing_row(worker, watch.state)):
+            if row := timing_row(worker, watch.state):
                 self.timing.append(replace(row, unjudged=self.unjudged[worker]))
+            self.withheld += withheld_rows(worker, watch.state)
             drift.forget(worker)
 
     def add(self, other: "Tally") -> None:
@@ -93,6 +108,7 @@ class Tally:
         self.unconfirmed += other.unconfirmed
         self.runs += other.runs
         self.timing += other.timing
+        self.withheld += other.withheld
 
     def on_compared(self, report: PoolReported) -> None:
         covers, at = self.scope.covers, report.at
@@ -126,10 +142,15 @@ class Tally:
 
 
 def tally_tables(
-    scope: Scope, episodes: Iterable[Episode], reports: Iterable[ReportRow], timing: list[TimingRow]
+    scope: Scope,
+    episodes: Iterable[Episode],
+    reports: Iterable[ReportRow],
+    timing: list[TimingRow],
+    withheld: list[WithheldRow],
 ) -> Tally:
     """The same from a service's tables, whose counts are for all time."""
-    tally = Tally(scope, {key_of(one): one for one in episodes if scope.meets(one)}, timing=timing)
+    tally = Tally(scope, {key_of(one): one for one in episodes if scope.meets(one)})
+    tally.timing, tally.withheld = timing, withheld
     compared: dict[tuple[str, str], int] = {}
     for row in reports:
         if scope.covers(row.worker, row.resource, 0, micros(row.at)):
@@ -160,7 +181,12 @@ def conclude(tally: Tally, rejected: int) -> Audit:
             *(one.first_seen, one.worker, one.resource, one.basis),
         ),
     )
-    timing = sorted(tally.timing, key=lambda one: one.worker)
+    timing = sorted(
+        (one for one in tally.timing if scope.has(one.worker)), key=lambda one: one.worker
+    )
     runs = sorted(tally.runs, key=lambda one: (one.first_seen, one.worker, one.resource, one.basis))
     listed = runs if scope.list_unconfirmed else None
-    return Audit(episodes, tally.compared, tally.unconfirmed, rejected, timing, listed)
+    withheld = sorted(
+        filter(scope.touches, tally.withheld), key=lambda one: (one.worker, one.reason)
+    )
+    return Audit(episodes, tally.compared, tally.unconfirmed, rejected, timing, withheld, listed)

@@ -61,7 +61,7 @@ def sum_jobs(worker: Worker) -> Sums:
 @final
 class AccountSums:
     def __init__(self) -> None:
-        self.jobs = 0
+        self.jobs: set[str] = set()  # One on several workers has one id.
         self.every = Sums()
         self.frozen = Sums()  # Of its jobs on frozen workers.
 
@@ -69,15 +69,30 @@ class AccountSums:
 def sum_by_account(workers: list[Worker]) -> dict[str | None, AccountSums]:
     accounts: dict[str | None, AccountSums] = {}
     for worker in workers:
-        for job in worker.jobs.values():
+        for name, job in worker.jobs.items():
             sums = accounts.get(job.account)
             if sums is None:
                 sums = accounts[job.account] = AccountSums()
-            sums.jobs += 1
+            sums.jobs.add(name)
             sums.every.add_job(job)
             if worker.frozen:
                 sums.frozen.add_job(job)
     return accounts
+
+
+def on_loan(worker: Worker) -> dict[str, int]:
+    """How much of what suspended jobs are charged for is devices that other jobs also hold."""
+    suspended = [job for job in worker.jobs.values() if job.suspended]
+    if not suspended:
+        return {}
+    held: set[tuple[str, str]] = set()
+    lent: dict[str, int] = {}
+    for job in [job for job in worker.jobs.values() if not job.suspended] + suspended:
+        for resource, devices in (job.devices or {}).items():
+            if job.suspended:
+                add(lent, resource, sum([(resource, one) in held for one in devices]))
+            held.update([(resource, one) for one in devices])
+    return lent
 
 
 def add(totals: dict[T, int], key: T, amount: int) -> None:

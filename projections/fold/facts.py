@@ -11,7 +11,7 @@ from typing import Final, final
 from mypy_extensions import mypyc_attr
 
 from resledger.projections.fold.log_point import LogPoint, Loss
-from resledger.schemas.events import MAX_RESOURCES, Status
+from resledger.schemas.events import MAX_RESOURCES, Kind, Status
 
 NEVER: Final = -1  # Before every event.
 ABSENT: Final = -1  # Less than every amount.
@@ -43,14 +43,22 @@ class Hold:
 class Job:
     __slots__ = (
         "account",
+        "alias",
+        "billed",
         "changed_at",
         "devices",
+        "double_booked",
+        "estimated",
         "holds",
         "is_rerun",
         "partition",
         "placed_at",
         "placed_offset",
+        "qos",
+        "resumed_at",
         "started_at",
+        "suspended",
+        "suspended_at",
         "user",
     )
 
@@ -64,6 +72,11 @@ class Job:
         self.partition: str | None = None
         self.devices: dict[str, tuple[str, ...]] | None = None
         self.placed_offset = self.placed_at = NEVER
+        self.qos: str | None = None
+        self.alias: str | None = None
+        self.billed: dict[str, int] | None = None
+        self.estimated = self.double_booked = self.suspended = False
+        self.suspended_at = self.resumed_at = NEVER  # Of its last suspension.
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Job) or len(self.holds) != len(other.holds):
@@ -83,6 +96,14 @@ class Job:
             and (self.devices is other.devices or self.devices == other.devices)
             and self.placed_offset == other.placed_offset
             and self.placed_at == other.placed_at
+            and self.qos == other.qos
+            and self.alias == other.alias
+            and (self.billed is other.billed or self.billed == other.billed)
+            and self.estimated == other.estimated
+            and self.double_booked == other.double_booked
+            and self.suspended == other.suspended
+            and self.suspended_at == other.suspended_at
+            and self.resumed_at == other.resumed_at
         )
 
     def sample(self, resource: str) -> int:
@@ -112,7 +133,14 @@ class Job:
         del holds[MAX_RESOURCES:]
         self.holds = tuple(holds)
 
-    def label(self, account: str | None, user: str | None, partition: str | None) -> None:
+    def label(
+        self,
+        account: str | None,
+        user: str | None,
+        partition: str | None,
+        qos: str | None,
+        alias: str | None,
+    ) -> None:
         """Take whichever labels are given."""
         if account is not None:
             self.account = intern(account)
@@ -120,6 +148,17 @@ class Job:
             self.user = intern(user)
         if partition is not None:
             self.partition = intern(partition)
+        if qos is not None:
+            self.qos = intern(qos)
+        if alias is not None:
+            self.alias = alias
+
+    def set_suspended(self, suspended: bool, at: int) -> None:
+        if suspended and not self.suspended:
+            self.suspended_at, self.resumed_at = at, NEVER
+        elif self.suspended and not suspended:
+            self.resumed_at = at
+        self.suspended = suspended
 
     def place(self, offset: int, at: int) -> None:
         self.placed_offset, self.placed_at = offset, at
@@ -164,6 +203,9 @@ class Worker:
     # Since the last complete resync, and not since accounted for.
     lost: dict[str, Loss] = field(default_factory=dict)
     adopted: dict[str, LogPoint] = field(default_factory=dict)
+    kind: Kind = "machine"
+    reason: str | None = None  # For its status.
+    accounted_until: int = NEVER  # The latest end among its accounted runs.
 
     @property
     def frozen(self) -> bool:

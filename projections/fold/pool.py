@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import final
 
-from resledger.projections.fold.arithmetic import Sums, add, minus, sum_jobs
+from resledger.projections.fold.arithmetic import Sums, add, minus, on_loan, sum_jobs
 from resledger.projections.fold.facts import Hold, Job, Worker
 from resledger.projections.fold.rules import ChargeListener
 from resledger.schemas.events import Basis
@@ -73,6 +73,11 @@ class Pool(ChargeListener):
     def reserved(self) -> dict[str, int]:
         return self._sums.reserved
 
+    @property
+    def taken(self) -> dict[str, int]:
+        """What is in use, counting once what a suspended job has lent to another."""
+        return minus(self.in_use, on_loan(self.worker))
+
     def figure(self, basis: Basis, resource: str) -> int:
         """What a report on that basis is compared with."""
         if basis == "distinct":
@@ -100,7 +105,7 @@ class Pool(ChargeListener):
     def unshared(self, job: Job) -> dict[str, int]:
         """What a job that is charged adds to the distinct figure."""
         holders, amounts = self.count_devices(), job.reserved
-        for resource, devices in (job.devices or {}).items():
+        for resource, devices in _shareable(job).items():
             if devices and resource in amounts:
                 amounts[resource] = sum(holders.get((resource, one), 1) == 1 for one in devices)
         return amounts
@@ -115,10 +120,15 @@ class Pool(ChargeListener):
     def _book_distinct(self, holders: dict[tuple[str, str], int], job: Job, sign: int) -> None:
         """A device counts once however many jobs hold it. A job that names none counts whole."""
         for resource, amount in job.reserved.items():
-            devices = (job.devices or {}).get(resource)
+            devices = _shareable(job).get(resource)
             for device in devices or ():
                 held = (resource, device) in holders
                 add(holders, (resource, device), sign)
                 add(self._distinct, resource, ((resource, device) in holders) - held)
             if not devices:
                 add(self._distinct, resource, sign * amount)
+
+
+def _shareable(job: Job) -> dict[str, tuple[str, ...]]:
+    """The scheduler took a double-booked job's devices to be free, so sharing is no excuse."""
+    return {} if job.devices is None or job.double_booked else job.devices

@@ -17,11 +17,13 @@ from resledger.projections.fold.facts import ABSENT, NEVER, Hold, Job, Worker
 from resledger.projections.fold.log_point import LogPoint, Loss
 from resledger.schemas.events import (
     MAX_AMOUNT,
+    JobAccounted,
     JobFinished,
     JobResized,
     JobStarted,
     ListedJob,
     PoolReported,
+    ReportWithheld,
     Resync,
     Rusage,
     WorkerDeclared,
@@ -83,7 +85,7 @@ def _declare(worker: Worker, event: WorkerDeclared, listener: ChargeListener) ->
     """Rule 1."""
     if event.at < worker.declared_at:
         return "stale-declaration"
-    worker.declared_at = event.at
+    worker.declared_at, worker.kind = event.at, event.kind
     worker.capacity = dict(event.capacity)
     if worker.declared is None or worker.devices != (event.devices or {}):
         worker.devices, worker.declared = (
@@ -97,7 +99,7 @@ def _set_status(worker: Worker, event: WorkerStatus, listener: ChargeListener) -
     """Rules 1, 3, 4 and 10."""
     if event.at < worker.status_at:
         return "stale-status"
-    worker.status, worker.status_at = event.status, event.at
+    worker.status, worker.reason, worker.status_at = event.status, event.reason, event.at
     if event.status in FROZEN_STATUSES:
         if not worker.frozen:
             worker.frozen_since = LogPoint(listener.offset, event.at)
@@ -212,7 +214,7 @@ def _resync(worker: Worker, event: Resync, listener: ChargeListener) -> Refusal:
             job.is_rerun = job.is_rerun or NEVER < job.started_at < started_at
             job.started_at = max(job.started_at, started_at)
             account, partition = job.account, job.partition
-            job.label(listed.account, listed.user, listed.partition)
+            job.label(listed.account, listed.user, listed.partition, listed.qos, listed.alias)
             if job.account != account or job.partition != partition:
                 job.place(listener.offset, at)
             listener.release(name, job)
@@ -232,6 +234,18 @@ def _report(worker: Worker, event: PoolReported, listener: ChargeListener) -> Re
     return None
 
 
+def _withhold(worker: Worker, event: ReportWithheld, listener: ChargeListener) -> Refusal:
+    return None
+
+
+def _account(worker: Worker, event: JobAccounted, listener: ChargeListener) -> Refusal:
+    """It corrects usage, which is history's to derive."""
+    if event.end < event.start or event.end > event.at + HOUR:
+        return "ignored-record-impossible"
+    worker.accounted_until = max(worker.accounted_until, event.end)
+    return None
+
+
 def _remembered(worker: Worker, times: dict[str, int], job: str) -> int:
     end = times.get(job, NEVER)
     return end if worker.latest_at - end <= HOUR else NEVER
@@ -242,7 +256,8 @@ def _track(
 ) -> None:
     _account_for(worker, name)
     worker.jobs[name] = job
-    job.label(stated.account, stated.user, stated.partition)
+    job.label(stated.account, stated.user, stated.partition, stated.qos, stated.alias)
+    job.estimated = stated.estimated
     job.place(listener.offset, job.changed_at)
     _reserve(name, job, stated, job.changed_at, listener)
 
@@ -255,7 +270,11 @@ def _reserve(
     listener: ChargeListener,
 ) -> None:
     job.reserve(stated.reserved)
-    job.changed_at = at
+    job.changed_at, job.double_booked = at, stated.double_booked
+    job.set_suspended(stated.suspended, at)
+    billed = stated.billed
+    if billed is not None:
+        job.billed = billed.copy()
     devices = stated.devices
     if devices is not None and devices != job.devices:
         job.devices = devices.copy()
@@ -286,4 +305,6 @@ _RULES: Final[Mapping[type, Callable[[Worker, Any, ChargeListener], Refusal]]] =
     Rusage: _tick,
     Resync: _resync,
     PoolReported: _report,
+    ReportWithheld: _withhold,
+    JobAccounted: _account,
 }

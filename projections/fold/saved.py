@@ -3,15 +3,19 @@
 from msgspec import Struct
 
 from resledger.projections.fold.log_point import LogPoint, Loss
-from resledger.schemas.events import Status
+from resledger.schemas.events import Kind, Status
 
 SavedHold = tuple[str, int, int]  # The resource, the reservation and the sample.
+# Its QOS, alias and billed amounts, whether it is estimated and double booked, and when it was last
+# suspended and resumed. Most jobs have none of these.
+SavedExtras = tuple[str | None, str | None, dict[str, int] | None, bool, bool, int, int]
 SavedJob = tuple[
     tuple[int, int, bool],  # Its start, its last change, and whether it is a rerun.
     tuple[int, int],  # The offset and time at which it was placed.
     tuple[str | None, str | None, str | None],  # Its account, user and partition.
     dict[str, tuple[str, ...]] | None,
     list[SavedHold],
+    SavedExtras | None,
 ]
 
 
@@ -33,3 +37,6 @@ class SavedFacts(Struct, gc=False, array_like=True):
     declared: LogPoint | None
     lost: dict[str, Loss]
     adopted: dict[str, LogPoint]
+    kind: Kind
+    reason: str | None
+    accounted_until: int

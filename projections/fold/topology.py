@@ -1,23 +1,49 @@
-"""The cluster's partitions and reservations. They join pools by name, and never change one."""
+"""The cluster's partitions, reservations and accounts. They join pools by name only."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 from resledger.projections.fold.facts import NEVER
+from resledger.projections.fold.log_point import LogPoint
 from resledger.projections.fold.rules import Refusal
+from resledger.schemas import hosts
 from resledger.schemas.events import (
+    AccountDefined,
     PartitionDefined,
     PartitionRemoved,
     ReservationDefined,
+    ReservationRemoved,
     TopologyEvent,
+    WorkersOrdered,
 )
 
 
 def subject(event: TopologyEvent) -> tuple[str, str]:
     if isinstance(event, PartitionDefined | PartitionRemoved):
         return "partition", event.partition
-    return "reservation", event.reservation
+    if isinstance(event, ReservationDefined | ReservationRemoved):
+        return "reservation", event.reservation
+    if isinstance(event, AccountDefined):
+        return "account", event.account
+    return "scheduler", "workers" if isinstance(event, WorkersOrdered) else "controller"
+
+
+class Reordering(NamedTuple):
+    """The scheduler's list of workers changed."""
+
+    point: LogPoint
+    detail: str
+
+
+def describe_order(before: Sequence[str], after: Sequence[str]) -> str:
+    had, has = set(before), set(after)
+    moves = {"added": has - had, "removed": had - has}
+    told = [f"{hosts.collect(some)} {move}" for move, some in moves.items() if some]
+    if [one for one in before if one in has] != [one for one in after if one in had]:
+        told.append("workers reordered")
+    return ", ".join(told)
 
 
 class Definitions:
@@ -25,7 +51,7 @@ class Definitions:
 
     def __init__(self, events: Sequence[TopologyEvent]) -> None:
         self.partitions = {e.partition: e for e in events if isinstance(e, PartitionDefined)}
-        self.restricted = {name: one for name, one in self.partitions.items() if one.accounts}
+        self.parents = {e.account: e.parent for e in events if isinstance(e, AccountDefined)}
         self._reservations = [e for e in events if isinstance(e, ReservationDefined)]
 
     @cached_property
@@ -52,6 +78,7 @@ class Topology:
         self.clock = NEVER  # It is at least this late.
         # A removal is kept too, so that an older definition that comes late stays stale.
         self.latest: dict[tuple[str, str], TopologyEvent] = {}
+        self.reorderings: dict[str, Reordering] = {}  # The first in each reservation's life.
         self._defined: Definitions | None = None
 
     @property
@@ -66,6 +93,17 @@ class Topology:
             refusal = f"stale-{key[0]}"
             self.counts[refusal] += 1
             return refusal
+        self._note_reordering(offset, self.latest.get(key), event)
         self.latest[key], self._defined = event, None
         self.clock = max(self.clock, event.at)
         return None
+
+    def _note_reordering(self, offset: int, old: TopologyEvent | None, new: TopologyEvent) -> None:
+        if isinstance(new, ReservationRemoved):
+            self.reorderings.pop(new.reservation, None)
+        if not isinstance(old, WorkersOrdered) or not isinstance(new, WorkersOrdered):
+            return
+        change = Reordering(LogPoint(offset, new.at), describe_order(old.workers, new.workers))
+        for one in self.latest.values() if change.detail else ():
+            if isinstance(one, ReservationDefined) and new.at < one.end:
+                self.reorderings.setdefault(one.reservation, change)

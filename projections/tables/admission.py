@@ -5,43 +5,70 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from resledger.projections.fold.topology import Definitions
-from resledger.schemas.events import ReservationDefined
+from resledger.schemas.events import Devices, ReservationDefined
+
+
+class Accounts(NamedTuple):
+    allowed: frozenset[str] | None  # None is all.
+    denied: frozenset[str]
+
+    def admits(self, account: str | None) -> bool:
+        return account not in self.denied and (self.allowed is None or account in self.allowed)
 
 
 class Reservation(NamedTuple):
+    """What one holds of a worker."""
+
     name: str
     start: int
     end: int
-    accounts: frozenset[str]
-    whole: bool  # It holds all of each worker.
+    accounts: Accounts
+    whole: bool
     devices: Mapping[str, Mapping[str, int]]  # By resource, each with its place in the definition.
+    unnamed: Mapping[str, int] = {}  # Amounts whose devices are not known.
 
 
 class Admission:
     def __init__(self, defined: Definitions) -> None:
-        self._admitted = {
-            name: frozenset(one.accounts or ()) for name, one in defined.restricted.items()
+        self.restricted = {
+            name: Accounts(
+                frozenset(one.accounts) if one.accounts else None,
+                frozenset(one.denied_accounts or ()),
+            )
+            for name, one in defined.partitions.items()
+            if one.accounts or one.denied_accounts
         }
         self._of_worker = defined.reservations_of
-        self._indexed: dict[str, Reservation] = {}
+        self._indexed: dict[str, tuple[Reservation, dict[str, Reservation]]] = {}
 
     def admits(self, partition: str, account: str) -> bool:
-        return partition not in self._admitted or account in self._admitted[partition]
+        return partition not in self.restricted or self.restricted[partition].admits(account)
 
     def reservations(self, worker: str) -> list[Reservation]:
         """Those that at some time hold all or part of the worker, in order of name."""
-        return [self._index(one) for one in self._of_worker.get(worker, ())]
+        indexed = map(self._index, self._of_worker.get(worker, ()))
+        return [parts.get(worker, usual) for usual, parts in indexed]
 
-    def _index(self, one: ReservationDefined) -> Reservation:
+    def _index(self, one: ReservationDefined) -> tuple[Reservation, dict[str, Reservation]]:
         if (name := one.reservation) not in self._indexed:
-            devices = {
-                resource: {device: place for place, device in enumerate(devices)}
-                for resource, devices in (one.devices or {}).items()
-            }
-            self._indexed[name] = Reservation(
-                name, one.start, one.end, frozenset(one.accounts), one.devices is None, devices
-            )
+            denied = frozenset(one.denied_accounts or ())
+            accounts = Accounts(None if denied else frozenset(one.accounts), denied)
+            whole = one.devices is None
+            usual = Reservation(name, one.start, one.end, accounts, whole, _places(one.devices))
+            parts = {}
+            for part in one.parts or ():
+                devices = _places(part.devices)
+                unnamed = {of: n for of, n in part.amounts.items() if of not in devices}
+                parts[part.worker] = usual._replace(whole=False, devices=devices, unnamed=unnamed)
+            self._indexed[name] = usual, parts
         return self._indexed[name]
+
+
+def _places(devices: Devices | None) -> dict[str, dict[str, int]]:
+    return {
+        resource: {device: place for place, device in enumerate(ids)}
+        for resource, ids in (devices or {}).items()
+    }
 
 
 _KNOWN: WeakKeyDictionary[Definitions, Admission] = WeakKeyDictionary()

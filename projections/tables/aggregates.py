@@ -11,6 +11,7 @@ from resledger.projections.fold.arithmetic import by_name, minus, sum_by_account
 from resledger.projections.fold.pool import Pool
 from resledger.projections.fold.topology import Topology
 from resledger.projections.shard.shard import Shard
+from resledger.projections.tables.admission import admission
 from resledger.projections.tables.query import Query, Table
 from resledger.schemas.rows import AccountRow, PartitionRow
 
@@ -25,13 +26,14 @@ class WorkerGroup(Struct, tag="workers"):
     in_use: dict[str, int]
     frozen: dict[str, int]
     frozen_capacity: dict[str, int]
+    free: dict[str, int]
 
 
 class AccountPartial(Struct, tag="jobs"):
     """An account's jobs on one shard."""
 
     account: str | None
-    jobs: int
+    jobs: set[str]
     reserved: dict[str, int]
     in_use: dict[str, int]
     frozen: dict[str, int]
@@ -45,6 +47,7 @@ def _groups(shard: Shard, query: Query[Any], topology: Topology) -> Iterator[Wor
             groups[partitions_of[name]].append(pool)
     for partitions, pools in groups.items():
         frozen = [pool for pool in pools if pool.worker.frozen]
+        open_ = [pool for pool in pools if pool.worker.status == "OK"]
         yield WorkerGroup(
             partitions,
             len(pools),
@@ -53,6 +56,7 @@ def _groups(shard: Shard, query: Query[Any], topology: Topology) -> Iterator[Wor
             total(pool.in_use for pool in pools),
             total(pool.in_use for pool in frozen),
             total(pool.worker.offered for pool in frozen),
+            total(minus(pool.worker.capacity, pool.taken) for pool in open_),
         )
 
 
@@ -62,8 +66,7 @@ def _sum(partials: Iterable[WorkerGroup | AccountPartial], figure: str) -> dict[
 
 def _free(groups: list[WorkerGroup]) -> dict[str, int]:
     """Every resource that has capacity is shown, so that a full one reads 0."""
-    capacity = _sum(groups, "capacity")
-    return by_name(dict.fromkeys(capacity, 0) | minus(capacity, _sum(groups, "in_use")))
+    return by_name(dict.fromkeys(_sum(groups, "capacity"), 0) | _sum(groups, "free"))
 
 
 def _by_partition(groups: Iterable[WorkerGroup]) -> dict[str, list[WorkerGroup]]:
@@ -83,7 +86,7 @@ def _merge_partitions(
         known = sum(group.workers for group in mine)
         yield PartitionRow(
             partition=name,
-            accounts=tuple(sorted(set(partition.accounts))) if partition.accounts else None,
+            accounts=_names(partition.accounts),
             workers=known,
             unknown_workers=len(set(partition.workers)) - known,
             frozen_workers=sum(group.frozen_workers for group in mine),
@@ -92,12 +95,18 @@ def _merge_partitions(
             free=_free(mine),
             frozen=_sum(mine, "frozen"),
             frozen_capacity=_sum(mine, "frozen_capacity"),
+            state=partition.state or "UP",
+            denied_accounts=_names(partition.denied_accounts),
         )
+
+
+def _names(accounts: tuple[str, ...] | None) -> tuple[str, ...] | None:
+    return tuple(sorted(set(accounts))) if accounts else None
 
 
 def _joined(groups: list[WorkerGroup]) -> WorkerGroup:
     """With only the figures that an account's row needs."""
-    return WorkerGroup((), 0, 0, _sum(groups, "capacity"), _sum(groups, "in_use"), {}, {})
+    return WorkerGroup((), 0, 0, _sum(groups, "capacity"), {}, {}, {}, _sum(groups, "free"))
 
 
 def _accounts(
@@ -113,11 +122,12 @@ def _accounts(
 def _merge_accounts(
     partials: list[WorkerGroup | AccountPartial], shards: int, topology: Topology
 ) -> Iterator[AccountRow]:
-    restricted = topology.defined.restricted
+    restricted = admission(topology.defined).restricted
     named_by: dict[str | None, list[str]] = defaultdict(list)
-    for name, partition in restricted.items():
-        for admitted in set(partition.accounts or ()):
+    for name, accounts in restricted.items():
+        for admitted in (accounts.allowed or frozenset()) - accounts.denied:
             named_by[admitted].append(name)
+    all_but = {name: one.denied for name, one in restricted.items() if one.allowed is None}
     held: dict[str | None, list[AccountPartial]] = {account: [] for account in named_by}
     open_to_all: list[WorkerGroup] = []
     closed: list[WorkerGroup] = []
@@ -136,15 +146,17 @@ def _merge_accounts(
         return _joined([everyones, *distinct.values()])
 
     for account, parts in held.items():
-        usable = [open_through(*named_by[account])]
+        undenied = (name for name, denied in all_but.items() if account not in denied)
+        usable = [open_through(*named_by[account], *undenied)]
         yield AccountRow(
             account=account,
-            jobs=sum(part.jobs for part in parts),
+            jobs=len(set[str]().union(*(part.jobs for part in parts))),
             reserved=_sum(parts, "reserved"),
             in_use=_sum(parts, "in_use"),
             frozen=_sum(parts, "frozen"),
             capacity=_sum(usable, "capacity"),
             free=_free(usable),
+            parent=topology.defined.parents.get(account or ""),
         )
 
 

@@ -8,6 +8,7 @@ from typing import Any, Final
 from resledger.projections.drift.chart_points import points
 from resledger.projections.drift.state import Series
 from resledger.projections.drift.timing import timing_row
+from resledger.projections.drift.withheld import withheld_rows
 from resledger.projections.fold.arithmetic import by_name
 from resledger.projections.fold.facts import NEVER
 from resledger.projections.fold.pool import Pool
@@ -25,6 +26,7 @@ from resledger.schemas.rows import (
     ReportRow,
     RoundRow,
     TimingRow,
+    WithheldRow,
 )
 from resledger.schemas.times import as_datetime
 
@@ -40,6 +42,8 @@ def pool_row(name: str, pool: Pool) -> PoolRow:
         by_name(worker.offered),
         len(worker.jobs),
         None if worker.frozen_since is None else as_datetime(worker.frozen_since.at),
+        worker.reason,
+        worker.kind,
     )
 
 
@@ -63,6 +67,9 @@ def _jobs(shard: Shard, query: Query[JobRow], topology: Topology) -> Iterator[Jo
                 by_name(job.samples),
                 by_name(job.charge()),
                 by_name(job.devices or {}),
+                job.qos,
+                job.alias,
+                job.suspended,
             )
 
 
@@ -112,6 +119,12 @@ def _timing(shard: Shard, query: Query[TimingRow], topology: Topology) -> Iterat
             yield row
 
 
+def _withheld(shard: Shard, query: Query[WithheldRow], topology: Topology) -> Iterator[WithheldRow]:
+    for name, _ in query.pools(shard):
+        if watch := shard.drift.watches.get(name):
+            yield from withheld_rows(name, watch.state)
+
+
 def _rounds(shard: Shard, query: Query[RoundRow], topology: Topology) -> Iterable[RoundRow]:
     return shard.rounds.values()
 
@@ -152,6 +165,7 @@ DRIFT: Final = Table("drift", Episode, ("worker", "resource", "basis", "first_se
 REPORTS: Final = Table("reports", ReportRow, ("worker", "resource", "basis"), _reports)
 HISTORY: Final = Table("history", HistoryRow, ("worker", "resource", "basis", "at"), _history)
 TIMING: Final = Table("timing", TimingRow, ("worker",), _timing)
+WITHHELD: Final = Table("withheld", WithheldRow, ("worker", "reason"), _withheld)
 ROUNDS: Final = Table("rounds", RoundRow, ("at", "round"), _rounds, _merge_rounds)
 COUNTS: Final = Table("counts", CountRow, ("reason",), _counts, _merge_counts)
 
@@ -162,6 +176,7 @@ _ALL: Final[tuple[Table[Any], ...]] = (
     REPORTS,
     HISTORY,
     TIMING,
+    WITHHELD,
     FINDINGS,
     PARTITIONS,
     ACCOUNTS,

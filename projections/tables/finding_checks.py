@@ -6,6 +6,7 @@ from typing import Final, NamedTuple
 from resledger.projections.fold.facts import Worker
 from resledger.projections.fold.log_point import LogPoint
 from resledger.projections.fold.pool import Pool
+from resledger.projections.fold.topology import Reordering
 from resledger.projections.tables.admission import Admission, Reservation
 from resledger.schemas.amounts import amount
 from resledger.schemas.times import END_OF_TIME, SECOND, rfc3339
@@ -25,7 +26,11 @@ class Condition(NamedTuple):
 
 
 def conditions(
-    name: str, pool: Pool, overloads: Mapping[str, LogPoint], allowed: Admission
+    name: str,
+    pool: Pool,
+    overloads: Mapping[str, LogPoint],
+    allowed: Admission,
+    reorderings: Mapping[str, Reordering],
 ) -> list[Condition]:
     worker = pool.worker
     holders = _holders(worker)
@@ -34,6 +39,8 @@ def conditions(
     found.extend(_not_admitted(worker, allowed))
     for reservation in allowed.reservations(name):
         found.extend(_intruders(worker, holders, reservation))
+        if reservation.name in reorderings:
+            found.extend(_hazard(worker, reservation, reorderings[reservation.name]))
     found.extend(_resyncs(worker))
     found.extend(_freeze(worker))
     return found
@@ -55,10 +62,11 @@ def _devices(worker: Worker, holders: Holders) -> Iterator[Condition]:
         declared = set(worker.devices.get(resource, ()))
         for device, jobs in by_device.items():
             places = sorted(worker.jobs[job].placed for job in jobs)
-            if len(jobs) > 1:
-                yield Condition(
-                    "device-shared", places[1], jobs, f"{len(jobs)} jobs hold {resource} {device}"
-                )
+            running = [job for job in jobs if not worker.jobs[job].suspended]
+            if len(running) > 1:
+                since = sorted(worker.jobs[job].placed for job in running)[1]
+                detail = f"{len(running)} jobs hold {resource} {device}"
+                yield Condition("device-shared", since, running, detail)
             if worker.declared and device not in declared:
                 since = max(places[0], worker.declared)
                 yield Condition(
@@ -74,8 +82,11 @@ def _over_capacity(pool: Pool, overloads: Mapping[str, LogPoint]) -> Iterator[Co
         for resource, charge in job.charge().items():
             if charge and resource in users:
                 users[resource].append(name)
+    taken = pool.taken
     for resource, since in overloads.items():
-        used, capacity = pool.in_use.get(resource, 0), pool.worker.capacity.get(resource, 0)
+        used, capacity = taken.get(resource, 0), pool.worker.capacity.get(resource, 0)
+        if used <= capacity:
+            continue
         detail = f"{resource} in use is {amount(resource, used)} of {amount(resource, capacity)}"
         yield Condition("over-capacity", since, users[resource], detail)
 
@@ -98,7 +109,7 @@ def _intruders(worker: Worker, holders: Holders, reservation: Reservation) -> It
                 taken.setdefault(name, []).append(f"{resource} {device}")
     for name, held in taken.items():
         job = worker.jobs[name]
-        if job.account is not None and job.account not in reservation.accounts:
+        if job.account is not None and not reservation.accounts.admits(job.account):
             detail = (
                 f"reservation {reservation.name} holds {', '.join(held)}, not for {job.account}"
             )
@@ -110,6 +121,18 @@ def _intruders(worker: Worker, holders: Holders, reservation: Reservation) -> It
                 reservation.start,
                 reservation.end,
             )
+
+
+def _hazard(worker: Worker, reservation: Reservation, change: Reordering) -> Iterator[Condition]:
+    """A scheduler that keeps a reservation's GPUs by each worker's position now has them wrong."""
+    holds_gpus = "gpu" in reservation.devices or "gpu" in reservation.unnamed
+    if holds_gpus or (reservation.whole and worker.capacity.get("gpu")):
+        detail = (
+            f"{change.detail} while reservation {reservation.name} held GPUs here. That is a "
+            "hazard, not a proven fault: the scheduler may keep reserved GPUs by position. "
+            "Deleting the reservation and making it again clears it"
+        )
+        yield Condition("reservation-hazard", change.point, [], detail, 0, reservation.end)
 
 
 def _resyncs(worker: Worker) -> Iterator[Condition]:

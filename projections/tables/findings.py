@@ -19,6 +19,11 @@ from resledger.projections.tables.query import Query, Table
 from resledger.schemas.rows import FindingRow
 from resledger.schemas.times import END_OF_TIME, as_datetime, micros
 
+KINDS: Final = (
+    *("device-shared", "device-undeclared", "over-capacity", "reserved-for-others"),
+    *("account-not-admitted", "reservation-hazard", "jobs-lost", "jobs-adopted", "long-freeze"),
+    *("pool-corrected", "job-corrected", "worker-corrected"),
+)
 _DETAILS_PER_FINDING: Final = 10
 
 
@@ -43,7 +48,7 @@ def _scan(
     yield from map(Candidate, shard.findings)
     allowed = admission(topology.defined)
     for name, pool in query.pools(shard):
-        found = conditions(name, pool, shard.overloads.get(name, {}), allowed)
+        found = conditions(name, pool, shard.overloads.get(name, {}), allowed, topology.reorderings)
         for (kind, since, begins, ends), alike in _grouped(found).items():
             jobs = tuple(sorted({job for one in alike for job in one.jobs})[:JOBS_PER_FINDING])
             at = as_datetime(since.at)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Sequence, Set
 from fractions import Fraction
 from typing import Final
 
@@ -12,11 +12,13 @@ from resledger.projections.fold.facts import Worker
 from resledger.projections.fold.pool import Pool
 from resledger.projections.fold.topology import Topology
 from resledger.projections.shard.shard import Shard
-from resledger.projections.tables.admission import Admission, admission
+from resledger.projections.tables.admission import Admission, Reservation, admission
 from resledger.projections.tables.query import Query, Table
 from resledger.schemas.amounts import amount, parse_amount
 from resledger.schemas.errors import BadInput
+from resledger.schemas.events import PartitionDefined
 from resledger.schemas.rows import FitRow
+from resledger.schemas.times import SECOND, duration, rfc3339
 
 _RESOURCE: Final = "([^,= ](?:[^,=]*[^,= ])?)"
 # A bare "m" is Kubernetes' thousandths as often as it is megabytes, so it is refused.
@@ -32,6 +34,7 @@ class FitRequest(Struct, frozen=True):
     partition: str
     need: dict[str, int]
     at: int | None  # Decides which reservations hold. None is the moment of a replay.
+    seconds: int | None = None  # The job's time limit. None is the partition's default.
 
 
 class NoSuchPartition(BadInput):
@@ -57,40 +60,65 @@ def _scan(shard: Shard, query: Query[FitRow], topology: Topology) -> Iterator[Fi
     if request.partition not in defined.partitions:
         known = ", ".join(sorted(defined.partitions)[:20]) or "none"
         raise NoSuchPartition(f"there is no partition {request.partition!r} (defined: {known})")
-    allowed = admission(defined)
+    allowed, partition = admission(defined), defined.partitions[request.partition]
+    seconds = request.seconds or partition.default_seconds or 0
+    everywhere = list(_refusals(request, partition, allowed))
     for name, pool in query.pools(shard):
         if request.partition in defined.partitions_of.get(name, ()) and pool.worker.listed:
-            reasons = list(_obstacles(request, at, allowed, name, pool))
+            reservations = [
+                one
+                for one in allowed.reservations(name)
+                if one.start < at + max(1, seconds * SECOND)
+                and at < one.end
+                and not one.accounts.admits(request.account)
+            ]
+            reasons = [*everywhere, *_obstacles(request, at, reservations, pool)]
             yield FitRow(name, not reasons, "; ".join(reasons) or None)
 
 
-def _obstacles(
-    request: FitRequest, at: int, allowed: Admission, name: str, pool: Pool
+def _refusals(
+    request: FitRequest, partition: PartitionDefined, allowed: Admission
 ) -> Iterator[str]:
-    worker = pool.worker
     if not allowed.admits(request.partition, request.account):
         yield f"partition {request.partition} does not admit account {request.account}"
+    if partition.state not in (None, "UP"):
+        yield f"partition {request.partition} is {partition.state}"
+    if (most := partition.max_seconds) is not None and (request.seconds or 0) > most:
+        yield f"partition {request.partition} allows at most {duration(most)}"
+
+
+def _obstacles(
+    request: FitRequest, at: int, reservations: list[Reservation], pool: Pool
+) -> Iterator[str]:
+    worker, taken = pool.worker, pool.taken
     if worker.status != "OK":
-        yield f"it is {worker.status}"
-    reservations = [
-        one
-        for one in allowed.reservations(name)
-        if one.start <= at < one.end and request.account not in one.accounts
-    ]
-    yield from (f"reservation {one.name} holds it" for one in reservations if one.whole)
+        yield f"it is {worker.status}" + (f" ({worker.reason})" if worker.reason else "")
+    for one in reservations:
+        if one.whole:
+            later = f" from {rfc3339(one.start)}, within the job's time limit"
+            yield f"reservation {one.name} holds it" + later * (one.start > at)
     for resource, needed in request.need.items():
-        holding = [one for one in reservations if one.devices.get(resource)]
-        idle = _idle(worker, resource, [one.devices[resource].keys() for one in holding])
-        free = worker.offered.get(resource, 0) - pool.in_use.get(resource, 0) - idle
+        holding = [r for r in reservations if r.devices.get(resource) or r.unnamed.get(resource)]
+        named = [one.devices[resource].keys() for one in holding if resource in one.devices]
+        idle = _idle(worker, resource, named) + sum(_unused(worker, resource, r) for r in holding)
+        free = worker.offered.get(resource, 0) - taken.get(resource, 0) - idle
         if needed and free < needed:
-            held = f", and {idle} held by {', '.join(one.name for one in holding)}"
+            held = f", and {amount(resource, idle)} held by {', '.join(r.name for r in holding)}"
             yield (
                 f"{resource} needs {amount(resource, needed)} and has {amount(resource, free)} free"
                 + held * bool(idle)
             )
 
 
-def _idle(worker: Worker, resource: str, reserved: list[Set[str]]) -> int:
+def _unused(worker: Worker, resource: str, reservation: Reservation) -> int:
+    """Of an amount with no devices named, what the jobs of its accounts leave."""
+    if not (amount := reservation.unnamed.get(resource, 0)):
+        return 0
+    inside = [job for job in worker.jobs.values() if reservation.accounts.admits(job.account)]
+    return max(0, amount - sum(job.reserved.get(resource, 0) for job in inside))
+
+
+def _idle(worker: Worker, resource: str, reserved: Sequence[Set[str]]) -> int:
     """How many of the reserved devices the worker has, and no job holds."""
     if not reserved:
         return 0

@@ -13,7 +13,7 @@ from resledger.streams.replay.replay import ReplayBound, replay
 async def audit(source: Source, scope: Scope, bound: ReplayBound) -> Audit:
     """Always from offset 0, since a checkpoint keeps only recent episodes."""
     tallies, rejected = await run_in_parallel(
-        source, partial(_audit_share, scope, bound), scope.worker
+        source, partial(_audit_share, scope, bound), scope.only_worker
     )
     whole = Tally(scope)
     for tally in tallies:
@@ -23,8 +23,7 @@ async def audit(source: Source, scope: Scope, bound: ReplayBound) -> Audit:
 
 async def _audit_share(scope: Scope, bound: ReplayBound, source: Source) -> Outcome[Tally]:
     """Workers whose evidence outgrew what a fold keeps are replayed again, keeping far more."""
-    workers = None if scope.worker is None else [scope.worker]
-    tally, ledger = await _tally(source, scope, bound, workers, None)
+    tally, ledger = await _tally(source, scope, bound, scope.workers, None)
     if again := tally.short_of_evidence:
         closer, _ = await _tally(source, scope, bound, again, WHOLE_JOURNAL)
         episodes = tally.episodes.items()

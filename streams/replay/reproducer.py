@@ -68,14 +68,23 @@ def _summary(name: str, worker: Worker, at: Micros) -> Iterator[Event]:
     """Events that bring an unfrozen worker to this state."""
     if worker.declared_at != NEVER:
         yield WorkerDeclared(
-            Micros(worker.declared_at), name, worker.capacity, worker.devices or None
+            Micros(worker.declared_at), name, worker.capacity, worker.devices or None, worker.kind
         )
     if worker.status_at != NEVER:
         yield WorkerStatus(Micros(worker.status_at), name, worker.status)
     listed, usage = [], dict[str, dict[str, int]]()
     for job_id, job in worker.jobs.items():
         started_at = None if job.started_at == NEVER else Micros(job.started_at)
-        listed.append(ListedJob(job_id, job.reserved, started_at, devices=job.devices))
+        listed.append(
+            ListedJob(
+                job_id,
+                job.reserved,
+                started_at,
+                devices=job.devices,
+                suspended=job.suspended,
+                double_booked=job.double_booked,
+            )
+        )
         for resource, sample in job.samples.items():
             usage.setdefault(resource, {})[job_id] = sample
     yield Resync(at, name, False, tuple(listed))

@@ -75,6 +75,21 @@ async def walk(source: Source, bound: ReplayBound, worker: str, visit: Visitor) 
     await replay(source, each_event(apply), bound, [worker])
 
 
+async def job_with_alias(source: Source, bound: ReplayBound, worker: str, alias: str) -> str:
+    """The id of the job that users know by that name, or else the name itself."""
+    found = alias
+
+    def look(partition: int, offset: int, event: Event) -> None:
+        nonlocal found
+        for one in getattr(event, "jobs", [event]):
+            if getattr(one, "alias", None) == alias:
+                found = one.job
+                raise StopReplay
+
+    await replay(source, each_event(look), bound, [worker])
+    return found
+
+
 async def read_timeline(source: Source, bound: ReplayBound, focus: Focus) -> Timeline:
     episode = focus.episode
     blamed = [episode.event, *(step.event for step in episode.steps)] if episode else []
