@@ -9,6 +9,7 @@ import click
 
 from resledger.cli import (
     admin,
+    archive,
     audit,
     broker,
     demo,
@@ -47,6 +48,7 @@ def cli() -> None:
 
 
 for _command in (
+    archive.archive,
     audit.audit,
     broker.kafka,
     questions.changes,

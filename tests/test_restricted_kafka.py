@@ -123,6 +123,20 @@ async def test_each_role_works_with_only_its_own_acls(site, workers):
     run("reset", "--from", site.log, env=keeper)
 
 
+async def test_archiving_needs_delete_and_reading_it_needs_nothing_more(site, tmp_path):
+    publish(site.open)
+    of_the_log = {("Read", "topic", name) for name in settings.LOG}
+    acls = {*of_the_log, ("Write", "topic", "topology"), ("Delete", "topic", "events")}
+    command = "archive", "--from", site.log, "--to", tmp_path, "--before", int(time.time())
+    for operation, _, name in acls - of_the_log:
+        user = await user_with(site, acls - {(operation, "topic", name)})
+        said = run(*command, env=user, status=1).stderr
+        assert f"needs {operation} on the topic" in said
+    assert "Archived" in run(*command, env=await user_with(site, acls)).stdout
+    read = run("pools", "--from", site.log, env=await user_with(site, of_the_log))
+    assert read.stdout == run("pools", "--from", SCENARIOS[0]).stdout
+
+
 async def test_a_command_names_the_acl_that_it_lacks(site):
     nobody, producer = await user_with(site, ()), await user_with(site, PRODUCER)
     events = f"{site.name}.events"

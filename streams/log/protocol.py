@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequenc
 from itertools import accumulate
 from typing import Final, Literal, NamedTuple, Protocol
 
+from resledger.schemas.errors import LedgerError
 from resledger.schemas.position import Position
 from resledger.streams.log.address import LogAddress
 
@@ -67,6 +68,26 @@ class Log(Protocol):
 
     async def append(self, messages: Sequence[Message]) -> Position:
         """Append in order, and return once the messages are durable."""
+
+
+class RecordsGone(LedgerError):
+    """A read came to an offset that the log no longer has."""
+
+
+class LiveLog(Log, Protocol):
+    """The part of a log that Kafka or SQLite holds. What came before it is in the archive."""
+
+    async def starts(self) -> Position:
+        """The first offset that each partition still has."""
+
+    async def extent(self) -> tuple[Position, Position]:
+        """Where the stored records end, and where those before any open transaction do."""
+
+    async def trim(self, partition: int, offset: int) -> None:
+        """Delete the records before this offset, at which there must be one."""
+
+    async def shrink(self) -> None:
+        """Give back any space that trimming has not."""
 
 
 class OutputStore(Protocol):

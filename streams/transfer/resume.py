@@ -19,6 +19,7 @@ from resledger.schemas import avro
 from resledger.schemas.errors import InvalidEvent, Unavailable
 from resledger.schemas.position import Position
 from resledger.schemas.times import HOUR, SECOND, now
+from resledger.streams.log.archive.places import ArchiveError
 from resledger.streams.log.kafka.errors import Denied
 from resledger.streams.log.protocol import Log, Message, Record, RecordBatch
 
@@ -44,8 +45,9 @@ class _Search:
 
 
 class Resumption:
-    def __init__(self, log: Log, exits: AsyncExitStack) -> None:
-        self._log, self._exits = log, exits
+    def __init__(self, log: Log, exits: AsyncExitStack, live: bool) -> None:
+        """`live` events come from a program that cannot be asked for them again."""
+        self._log, self._exits, self._live = log, exits, live
         self._ends: Position | None = None
         self._searches: dict[int, _Search] = {}
         self._begun: set[int] = set()
@@ -63,7 +65,10 @@ class Resumption:
                 if is_first and await self._were_undone(messages, position):
                     return messages
                 return new
-        except (Denied, Unavailable) as error:  # Repeats do less harm than events not written.
+        except (Denied, Unavailable, ArchiveError) as error:
+            if isinstance(error, ArchiveError) and not self._live:
+                raise
+            # Repeats do less harm than events not written.
             logger.warning("Events that the log already holds will be repeated: %s", error)
             self._gave_up = True
         return messages

@@ -35,11 +35,11 @@ class Sink(Protocol):
 
 
 class LogSink:
-    def __init__(self, storage: Storage, exits: AsyncExitStack) -> None:
+    def __init__(self, storage: Storage, exits: AsyncExitStack, live: bool) -> None:
         self.position = Position()
         self.held = 0
         self._log, self._outputs = storage
-        self._resumption = Resumption(self._log, exits)
+        self._resumption = Resumption(self._log, exits, live)
 
     def prepare(self, event: Event) -> Sequence[Any]:
         return to_messages(event, self._log.partitions)
@@ -115,7 +115,7 @@ async def open_sink(
     async with AsyncExitStack() as exits:
         if not isinstance(address, EventsFile):
             opening = open_storage(address, write=True, partitions=partitions)
-            yield LogSink(await exits.enter_async_context(opening), exits)
+            yield LogSink(await exits.enter_async_context(opening), exits, live)
             return
         path = address.path
         if path and not path.parent.is_dir():

@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from resledger.schemas.errors import LedgerError
+from resledger.streams.util.disk import sync
 
 
 def is_new(path: Path) -> bool:
@@ -48,11 +49,7 @@ def whole_file(path: Path) -> Iterator[Path]:
             if isinstance(error, OSError) and str(error.filename) == str(draft):
                 error.filename = path
             raise
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
+    sync(path.parent)
 
 
 def _copy_access(original: os.stat_result, descriptor: int) -> None:

@@ -13,6 +13,7 @@ from aiokafka.errors import (
     UnknownTopicOrPartitionError,
     for_code,
 )
+from aiokafka.protocol.admin import DeleteRecordsRequest
 from aiokafka.protocol.offset import OffsetRequest
 
 from resledger.streams.log.address import Kafka
@@ -21,6 +22,7 @@ from resledger.streams.log.kafka.errors import Denied, NoTopic
 
 Bound = Literal["first", "committed", "stored"]
 
+_DELETE_MS: Final = 15_000  # For the followers to delete them too.
 # Kafka's timestamp and isolation level for each.
 _BOUNDS: Final[Mapping[Bound, tuple[int, int]]] = {
     "first": (-2, 0),
@@ -148,6 +150,18 @@ async def delete_topics(admin: Any, topics: list[str]) -> None:
                 raise Denied("Delete", f"the topic {topic}")
             if code not in (0, UnknownTopicOrPartitionError.errno):
                 raise for_code(code)(f"cannot delete {topic}")
+
+    await retrying(attempt)
+
+
+async def delete_records(admin: Any, place: Any, before: int) -> None:
+    async def attempt() -> None:
+        await _describe(admin, [place.topic])
+        leader = connections(admin).cluster.leader_for_partition(place)
+        request = DeleteRecordsRequest([(place.topic, [(place.partition, before)])], _DELETE_MS)
+        for topic, partitions, *_ in (await connections(admin).send(leader, request)).topics:
+            if code := partitions[0][2]:
+                raise for_code(code)(topic)
 
     await retrying(attempt)
 

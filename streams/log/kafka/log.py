@@ -10,6 +10,8 @@ from aiokafka import TopicPartition
 from resledger.schemas.errors import BadInput, Unavailable
 from resledger.schemas.position import TOPOLOGY, Position
 from resledger.streams.log.address import Kafka, LogAddress
+from resledger.streams.log.kafka.admin import admin_client, delete_records
+from resledger.streams.log.kafka.client import with_deadline
 from resledger.streams.log.kafka.reader import KafkaReader
 from resledger.streams.log.kafka.security import setting
 from resledger.streams.log.kafka.writer import KafkaWriter
@@ -47,10 +49,22 @@ class KafkaLog:
         return readable
 
     async def extent(self) -> tuple[Position, Position]:
-        """Where the stored records end, and where those before any open transaction do."""
         places = self._places([*range(self.partitions), TOPOLOGY])
         stored, readable = await self._reader.bounds(places, "stored", "committed")
         return stored, readable
+
+    async def starts(self) -> Position:
+        (first,) = await self._reader.bounds(
+            self._places([*range(self.partitions), TOPOLOGY]), "first"
+        )
+        return first
+
+    async def trim(self, partition: int, offset: int) -> None:
+        async with with_deadline(self._kafka, "Delete"), admin_client(self._kafka) as admin:
+            await delete_records(admin, self._places([partition])[partition], offset)
+
+    async def shrink(self) -> None:
+        """The brokers delete the segments that trimming has emptied."""
 
     async def appended_since(self, partitions: Iterable[int], ms: int) -> Position:
         (found,) = await self._reader.bounds(self._places(partitions), ms)

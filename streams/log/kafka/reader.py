@@ -6,7 +6,7 @@ from typing import Any, Final
 
 from aiokafka.errors import OffsetOutOfRangeError
 
-from resledger.schemas.errors import LedgerError, Unreachable
+from resledger.schemas.errors import Unreachable
 from resledger.schemas.position import Position
 from resledger.streams.log.address import Kafka
 from resledger.streams.log.kafka.admin import Bound, admin_client, offsets
@@ -17,7 +17,7 @@ from resledger.streams.log.kafka.client import (
     plain_errors,
     with_deadline,
 )
-from resledger.streams.log.protocol import RecordBatch
+from resledger.streams.log.protocol import RecordBatch, RecordsGone
 
 _BATCH_RECORDS: Final = 2000
 
@@ -76,7 +76,7 @@ class KafkaReader:
         if first[0] <= offset <= end[0]:
             await connections(consumer).force_metadata_update()
             return {}
-        raise LedgerError(
+        raise RecordsGone(
             f"{place.topic} no longer has offset {offset} of partition {place.partition}: "
             "records were deleted or expired, or the topic was created again. "
             "No right answer can be derived without them: restore the log from a backup"

@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from resledger.streams.log.address import Kafka
+from resledger.streams.log.archive.log import WholeLog
 from resledger.streams.log.kafka import topics
 from resledger.streams.log.kafka.client import with_deadline
 from resledger.streams.log.kafka.log import KafkaLog
@@ -24,7 +25,7 @@ async def open_kafka(address: Kafka, write: bool, partitions: int | None) -> Asy
     try:
         if write:
             await writer.start()
-        yield Storage(KafkaLog(address, count, writer), outputs)
+        yield Storage(WholeLog(KafkaLog(address, count, writer)), outputs)
     finally:
         await outputs.drop_claims()
         await writer.stop()

@@ -22,18 +22,21 @@ from resledger.streams.log.sqlite import files
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-FORMAT: Final = 1
+FORMAT: Final = 2  # That of a trimmed log. Others keep format 1, which release 0.1.0 can open.
 _APPLICATION_ID: Final = int.from_bytes(b"rLdg")
 _LOCK_SECONDS: Final = 60
 _RETRY_SECONDS: Final = 0.002
 _CONVERSION_TRIES: Final = 10
+_REWRITE_BYTES: Final = 256 << 20  # Rewriting more could lock others out until they give up.
+_REWRITE: Final = "PRAGMA auto_vacuum = FULL; VACUUM"
 # Deleting the journal is what commits, and only EXTRA waits for that to reach the disk.
 # With no spilling, a large write shuts readers out only while it commits.
 _FOR_WRITING: Final = "PRAGMA synchronous = EXTRA; PRAGMA cache_spill = OFF"
 _LAYOUT: Final = f"""
+PRAGMA auto_vacuum = FULL;
 BEGIN IMMEDIATE;
 PRAGMA application_id = {_APPLICATION_ID};
-PRAGMA user_version = {FORMAT};
+PRAGMA user_version = 1;
 CREATE TABLE IF NOT EXISTS events
     (offset INTEGER PRIMARY KEY, appended_ms INTEGER NOT NULL, key BLOB, value BLOB);
 CREATE TABLE IF NOT EXISTS topology
@@ -103,6 +106,27 @@ class Database:
 
         return await self.read(in_transaction)
 
+    async def shrink(self) -> None:
+        """A file that release 0.1.0 made keeps its free pages, until it has been rewritten once."""
+
+        def rewrite(db: sqlite3.Connection) -> None:
+            free = _pragma(db, "freelist_count")
+            if _pragma(db, "auto_vacuum") or not free or _pragma(db, "user_version") < FORMAT:
+                return
+            if (_pragma(db, "page_count") - free) * _pragma(db, "page_size") > _REWRITE_BYTES:
+                logger.warning(
+                    "%s will reuse its free space, but is too large to shrink while in use. Once, "
+                    "stop all that use it and run this on it in sqlite3: %s",
+                    *(self.path, _REWRITE),
+                )
+                return
+            try:
+                db.executescript(f"PRAGMA busy_timeout = 1000; PRAGMA cache_spill = ON; {_REWRITE}")
+            finally:
+                db.executescript(f"PRAGMA busy_timeout = 0; {_FOR_WRITING}")
+
+        await self.read(rewrite)
+
     def _attempt(self, work: Callable[[sqlite3.Connection], T]) -> T:
         # SQLite would go on with a file that has no name, and take its successor's journal.
         if self._opened and not files.is_still_there(self.path, self._opened):
@@ -129,7 +153,7 @@ class Database:
                 closing(sqlite3.connect(uri, timeout=0, uri=True, isolation_level=None))
             )
             db.executescript(_FOR_WRITING if self._write else "PRAGMA query_only = ON")
-            if self._write and not _pragma(db, "page_count"):  # New, or left by mktemp or touch.
+            if self._write and not _pragma(db, "schema_version"):  # New, or left by mktemp.
                 db.executescript(_LAYOUT)
             if _pragma(db, "application_id") != _APPLICATION_ID:
                 raise BadInput(f"{self.path} is not a resledger log")

@@ -13,11 +13,10 @@ from contextlib import closing
 from sqlite3 import Connection
 from typing import Final, NamedTuple
 
-from resledger.schemas.errors import LedgerError
 from resledger.schemas.position import TOPOLOGY, Position
 from resledger.streams.log.address import Embedded, LogAddress
-from resledger.streams.log.protocol import Message, RecordBatch
-from resledger.streams.log.sqlite.database import Database
+from resledger.streams.log.protocol import Message, RecordBatch, RecordsGone
+from resledger.streams.log.sqlite.database import FORMAT, Database
 
 _BATCH_RECORDS: Final = 2000
 _BATCH_BYTES: Final = 8 << 20
@@ -44,6 +43,25 @@ class EmbeddedLog:
         return await self._database.read(
             lambda db: Position({part: _end(db, part) for part in _TABLES})
         )
+
+    async def extent(self) -> tuple[Position, Position]:
+        ends = await self.ends()
+        return ends, ends
+
+    async def starts(self) -> Position:
+        return await self._database.read(
+            lambda db: Position({part: _start(db, part) for part in _TABLES})
+        )
+
+    async def trim(self, partition: int, offset: int) -> None:
+        def delete(db: Connection) -> None:
+            db.execute(f"PRAGMA user_version = {FORMAT}")
+            db.execute(f"DELETE FROM {_TABLES[partition]} WHERE offset < ?", [offset])
+
+        await self._database.write(delete)
+
+    async def shrink(self) -> None:
+        await self._database.shrink()
 
     async def appended_since(self, partitions: Iterable[int], ms: int) -> Position:
         def find(db: Connection) -> Position:
@@ -86,10 +104,15 @@ class EmbeddedLog:
                 if size > _BATCH_BYTES:
                     break
         if not records or records[-1].offset != start + len(records) - 1:
-            raise LedgerError(
+            raise RecordsGone(
                 f"{self.address} has lost records from offset {start} on: restore it from a backup"
             )
         return RecordBatch(partition, records, start + len(records))
+
+
+def _start(db: Connection, partition: int) -> int:
+    query = f"SELECT coalesce(min(offset), 0) FROM {_TABLES[partition]}"
+    return int(db.execute(query).fetchone()[0])
 
 
 def _end(db: Connection, partition: int) -> int:
@@ -100,7 +123,9 @@ def _end(db: Connection, partition: int) -> int:
 def _first_since(db: Connection, partition: int, ms: int) -> int:
     query = f"SELECT appended_ms FROM {_TABLES[partition]} WHERE offset >= ? LIMIT 1"
     offsets = range(_end(db, partition))
-    return bisect_left(offsets, ms, key=lambda offset: db.execute(query, [offset]).fetchone()[0])
+    return bisect_left(
+        offsets, ms, _start(db, partition), key=lambda at: db.execute(query, [at]).fetchone()[0]
+    )
 
 
 def _append(db: Connection, messages: Sequence[Message]) -> Position:

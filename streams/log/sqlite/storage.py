@@ -6,6 +6,7 @@ from collections.abc import (
 from contextlib import asynccontextmanager, closing
 
 from resledger.streams.log.address import Embedded
+from resledger.streams.log.archive.log import WholeLog
 from resledger.streams.log.protocol import Storage
 from resledger.streams.log.sqlite.database import Database
 from resledger.streams.log.sqlite.log import EmbeddedLog
@@ -16,4 +17,4 @@ from resledger.streams.log.sqlite.outputs import EmbeddedOutputs
 async def open_embedded(address: Embedded, write: bool) -> AsyncIterator[Storage]:
     with closing(Database(address.path, write)) as database:
         await database.open()
-        yield Storage(EmbeddedLog(database), EmbeddedOutputs(database))
+        yield Storage(WholeLog(EmbeddedLog(database)), EmbeddedOutputs(database))
