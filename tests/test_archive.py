@@ -11,7 +11,6 @@ from random import Random
 import pyarrow.parquet as pq
 import pytest
 from aiokafka import AIOKafkaProducer
-from archives import FAR_FUTURE, append, first_live, move, publish, read, records, starts
 
 from resledger.api import Client
 from resledger.projections import JOBS
@@ -22,6 +21,7 @@ from resledger.streams.log import schema_registry
 from resledger.streams.log.address import parse_log
 from resledger.streams.log.open import open_log
 
+from archives import FAR_FUTURE, append, first_live, move, publish, read, records, starts
 from support import ROOT, ask, event, run
 
 

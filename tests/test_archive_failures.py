@@ -11,7 +11,6 @@ from pathlib import Path
 
 import pytest
 from aiokafka import TopicPartition
-from archives import FAR_FUTURE, files, first_live, move, publish, records, starts
 
 from resledger.schemas.errors import LedgerError
 from resledger.streams.log.address import parse_log
@@ -19,6 +18,7 @@ from resledger.streams.log.archive import places
 from resledger.streams.log.kafka.admin import admin_client, delete_records
 from resledger.streams.log.open import open_log
 
+from archives import FAR_FUTURE, files, first_live, move, publish, records, starts
 from support import ROOT, eventually, run
 
 ARCHIVE = "resledger.streams.log.archive"

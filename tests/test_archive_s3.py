@@ -10,9 +10,9 @@ from pathlib import Path
 
 import psutil
 import pytest
-from archives import first_live, publish, starts
 from pyarrow import fs
 
+from archives import first_live, publish, starts
 from brokers import lasting_port
 from support import ask, run
 
