@@ -29,6 +29,7 @@ def workloads(workers, minutes, seed):
     scheduler = DeltaScheduler(lambda *_: False)
     yield "simulate", scheduler.report_on(cluster.simulate(shape, seed), cluster.STEP)
     yield "no reports", cluster.simulate(shape, seed)
+    yield "a tick every 10 s", cluster.simulate(cluster.Workload(workers, minutes * 6), seed)
     shape = cluster.Workload(
         workers, minutes * 6, job_steps=3, tick_every=NEVER, resync_every=NEVER
     )
@@ -90,7 +91,7 @@ def measure(events, folder):
 @click.option("--minutes", default=15)
 @click.option("--seed", default=0)
 def main(workers, minutes, seed):
-    """Archive the whole of an embedded log, for each of three workloads."""
+    """Archive the whole of an embedded log, for each of several workloads."""
     columns = {}
     for name, events in workloads(workers, minutes, seed):
         with TemporaryDirectory() as folder:

@@ -17,6 +17,7 @@ from resledger.projections import JOBS
 from resledger.schemas import avro, to_json
 from resledger.schemas.errors import Unavailable
 from resledger.schemas.position import TOPOLOGY
+from resledger.streams import Producer
 from resledger.streams.log import schema_registry
 from resledger.streams.log.address import parse_log
 from resledger.streams.log.open import open_log
@@ -182,12 +183,14 @@ async def test_a_partition_in_the_archive_does_not_hold_up_a_live_one(embedded_l
 async def test_a_live_worker_and_producer_do_not_notice(log, place, workers):
     await publish(log, starts(range(100)))
     worker, count = workers.start(log, "--checkpoint-every", 0.1), 100
-    for _ in range(2):
-        moving = asyncio.create_task(move(log, place, FAR_FUTURE))
-        while not moving.done():
-            position = await publish(log, starts([count]))
-            count += 1
-        assert moving.result().files
+    async with Producer(log) as producer:
+        for _ in range(2):
+            moving = asyncio.create_task(move(log, place, FAR_FUTURE))
+            while not moving.done():
+                position = await producer.publish(*starts([count]))
+                count += 1
+                await asyncio.sleep(0.01)
+            assert moving.result().files
     async with Client(worker.url) as client:
         assert len(await client.rows(JOBS, min_position=position)) == count
     worker.stop()

@@ -98,6 +98,14 @@ async def test_a_log_that_starts_within_a_file_is_whole(log, place, whole):
     assert (await first_live(log), await records(log)) == ([7], whole)
 
 
+async def test_a_move_takes_a_file_that_only_another_replica_needs(log, place, whole, tmp_path):
+    kill(*STEPS[2][:2], "--from", log, "--to", place, "--before", 8)
+    await move(log, tmp_path / "second", check=True)
+    shutil.rmtree(place)
+    await delete_by_hand(log, 8)
+    assert await records(log) == whole
+
+
 async def test_runs_at_once_lose_nothing(log, place, whole, tmp_path):
     other = tmp_path / "other"
     runs = (place, 5), (place, 8), (place, 8), (other, 7), (other, FAR_FUTURE)

@@ -45,7 +45,7 @@ async def archive(
     starts, (_, ends) = await log.live.starts(), await log.extent()
     chains = await log.chains(range(log.partitions))
     done = Archived(earlier=[file for chain in chains.values() for file in chain])
-    await _gather(log, done.earlier, place, check)
+    await _gather(log, done.earlier, await log.spare_files(starts), place, check)
     for partition in range(log.partitions):
         start = starts[partition]
         if start and partition not in chains:  # Raises the error that any reader would get.
@@ -72,14 +72,17 @@ async def archive(
     return done
 
 
-async def _gather(log: WholeLog, files: list[ArchiveFile], place: str, check: bool) -> None:
+async def _gather(
+    log: WholeLog, files: list[ArchiveFile], spare: list[ArchiveFile], place: str, check: bool
+) -> None:
     """Bring the earlier files to this place. None is deleted where it was."""
     here = [file for file in files if file.place == place]
     await asyncio.to_thread(places.check_sizes, here)
     for file in here if check else ():
         await asyncio.to_thread(places.fetch, file)
     moved = []
-    for file in files:
+    spare = [f for f in spare if f.place != place and await asyncio.to_thread(places.is_whole, f)]
+    for file in *files, *spare:
         if file.place != place:
             moved.append(copy := replace(file, place=place))
             if not await asyncio.to_thread(places.is_whole, copy):

@@ -16,7 +16,7 @@ A file is named by its contents, so no run can replace one with another, and run
 """
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Final
 
@@ -92,6 +92,9 @@ class Catalog:
         """
         mine = (file for file in reversed(self._files.values()) if file.partition == partition)
         return sorted((one for one in mine if one.start < offset <= one.end), key=lambda f: f.end)
+
+    def beyond(self, starts: Mapping[int, int]) -> list[ArchiveFile]:
+        return [one for one in self._files.values() if one.start >= starts.get(one.partition, 0)]
 
     def chain(self, last: ArchiveFile) -> list[ArchiveFile]:
         """From offset 0 to the end of that file. Empty if a note is missing."""

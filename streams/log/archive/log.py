@@ -95,6 +95,11 @@ class WholeLog:
                     raise
         return found
 
+    async def spare_files(self, starts: Mapping[int, int]) -> list[ArchiveFile]:
+        """Those whose records are still live. After a crash, only some replicas may have them."""
+        await self._read_notes()
+        return self._catalog.beyond(starts)
+
     async def note(self, files: Sequence[ArchiveFile]) -> None:
         """Say where these files are, and return once every reader can see that."""
         written = await self.live.append([note_of(file) for file in files])
