@@ -82,6 +82,9 @@ def s3(tmp_path, monkeypatch):
             yield client
         finally:
             server.kill()
+            for port in ports.values():  # It has no option for where most of these go.
+                for socket in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
+                    socket.unlink()
 
 
 async def test_an_archive_on_s3(s3, embedded_log, tmp_path):

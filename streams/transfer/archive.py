@@ -64,9 +64,8 @@ async def archive(
                 done.files.append(last)
                 done.records += draft.count
                 if progress:
-                    progress(
-                        (partition + min(1, (last.end - start) / (cut - start))) / log.partitions
-                    )
+                    share = min(1, (last.end - start) / (cut - start))
+                    progress((partition + share) / log.partitions)
     places.remove_drafts(place, _folder(log))
     await log.live.shrink()
     return done
