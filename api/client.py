@@ -27,6 +27,7 @@ from resledger.api.models import (
 )
 from resledger.projections.tables.fit import FIT, parse_need
 from resledger.projections.tables.query import R, Table
+from resledger.schemas.amounts import Amount
 from resledger.schemas.errors import BadInput, LedgerError, Unavailable
 from resledger.schemas.position import Position
 from resledger.schemas.rows import FitRow
@@ -105,7 +106,7 @@ class Client:
         self,
         account: str,
         partition: str,
-        need: Mapping[str, int],
+        need: Mapping[str, Amount | float],
         *,
         at: datetime | None = None,
         seconds: int | None = None,

@@ -33,6 +33,10 @@ def document(partitions: int) -> dict[str, Any]:
     references, components = msgspec.json.schema_components(
         shapes, ref_template="#/components/schemas/{name}"
     )
+    as_text = b'"type":"string","format":"decimal"'  # The API writes a fraction as a number.
+    components = msgspec.json.decode(
+        msgspec.json.encode(components).replace(as_text, b'"type":"number"')
+    )
     problem, catalog, fits, *answers = references
 
     def get(name: str, summary: str, asked: list[Any], answer: Any, *codes: str) -> Any:

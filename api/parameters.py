@@ -13,6 +13,7 @@ from resledger.api.models import DEFAULT_LIMIT, MAX_LIMIT
 from resledger.api.scatter_gather import WAIT_SECONDS
 from resledger.projections.tables.fit import NEED, REPEATED_NEED, parse_need
 from resledger.projections.tables.query import Table
+from resledger.schemas.amounts import Amount
 from resledger.schemas.errors import BadInput
 from resledger.schemas.position import Position
 from resledger.schemas.times import END_OF_TIME, SECOND, as_datetime, micros
@@ -75,9 +76,11 @@ def columns(table: Table[Any]) -> dict[str, Parameter]:
 
 def _column(kind: Any) -> Parameter:
     kinds = get_args(kind)
+    if kind == Amount:
+        return _BY_TYPE[float]
     if NoneType not in kinds:
         return _one_of({one: one for one in kinds}) if kinds else _BY_TYPE[kind]
-    some = _column(kinds[0])
+    some = _column(Amount if kind == Amount | None else kinds[0])
     nothing = [""] if kinds[0] is str else ["", "null"]  # No name is empty, but one may be "null".
     return Parameter(
         some.schema if kinds[0] is str else {"anyOf": [some.schema, {"enum": nothing}]},

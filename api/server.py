@@ -29,6 +29,7 @@ from resledger.projections.tables.fit import FIT, FitRequest, NoSuchPartition
 from resledger.projections.tables.query import Table
 from resledger.schemas.errors import BadInput, Unavailable
 from resledger.schemas.position import Position
+from resledger.schemas.rows import encode_json
 from resledger.schemas.times import now
 from resledger.streams.worker.owned_shards import OwnedShards
 
@@ -110,7 +111,7 @@ def _problem(
 
 
 def _json(answer: object) -> web.Response:
-    return web.Response(body=msgspec.json.encode(answer), content_type="application/json")
+    return web.Response(body=encode_json(answer), content_type="application/json")
 
 
 async def _add_safety_headers(request: web.Request, response: web.StreamResponse) -> None:

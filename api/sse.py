@@ -12,7 +12,6 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Final
 
-import msgspec
 from aiohttp import web
 
 from resledger.api.scatter_gather import ScatterGather
@@ -20,6 +19,7 @@ from resledger.projections.tables.catalog import COUNTS
 from resledger.projections.tables.query import Key, Query
 from resledger.schemas.errors import Unavailable
 from resledger.schemas.position import Position
+from resledger.schemas.rows import encode_json
 
 MAX_FOLLOWERS: Final = 100
 _NOTHING: Final = b":\n\n"
@@ -29,7 +29,7 @@ _REST: Final = 10  # Times the CPU time of the last reading, which leaves most t
 
 
 def _message(kind: str, data: object) -> bytes:
-    return b"event: %b\ndata: %b\n\n" % (kind.encode(), msgspec.json.encode(data))
+    return b"event: %b\ndata: %b\n\n" % (kind.encode(), encode_json(data))
 
 
 class Followers:

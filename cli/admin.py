@@ -11,7 +11,7 @@ from resledger.cli.output import DRIFT_FOUND, print_rows, printable
 from resledger.cli.process import progress_bar
 from resledger.schemas import avro
 from resledger.schemas.errors import BadInput
-from resledger.schemas.rows import Rejected
+from resledger.schemas.rows import Rejected, encode_json
 from resledger.streams.log.address import LogAddress, Service, parse_address
 from resledger.streams.log.open import open_log, open_storage
 from resledger.streams.log.protocol import DERIVED
@@ -65,7 +65,7 @@ async def _verify(address: LogAddress, service: Service) -> int:
         return DRIFT_FOUND
     for column in table.columns:
         if (theirs := getattr(served, column)) != (ours := getattr(replayed, column)):
-            service_has, replay_has = (msgspec.json.encode(one).decode() for one in (theirs, ours))
+            service_has, replay_has = (encode_json(one).decode() for one in (theirs, ours))
             click.echo(
                 printable(f"  {column}: the service has {service_has}, the replay {replay_has}")
             )

@@ -15,7 +15,7 @@ from resledger.projections.drift import sentences
 from resledger.projections.drift.faults import Fault, group
 from resledger.projections.drift.verdict import Scope
 from resledger.schemas import events
-from resledger.schemas.amounts import amount, amounts
+from resledger.schemas.amounts import Amount, amount, amounts, difference
 from resledger.schemas.errors import BadInput
 from resledger.schemas.json_form import to_json
 from resledger.schemas.times import spelling
@@ -160,13 +160,15 @@ def _print_table(
 
 
 def _row(entry: TimelineEntry, focus: Focus, resource: str | None) -> list[Any]:
-    def shown(figures: Mapping[str, int] | None, sign: bool = False) -> str:
+    def shown(figures: Mapping[str, Amount] | None, sign: bool = False) -> str:
         if resource is None or figures is None:
             return amounts(figures or {}, sign)
         return amount(resource, figures[resource], sign) if resource in figures else ""
 
     ours = {resource: 0, **entry.ledger} if resource else entry.ledger
-    drift = {name: told - ours.get(name, 0) for name, told in (entry.reported or {}).items()}
+    drift = {
+        name: difference(told, ours.get(name, 0)) for name, told in (entry.reported or {}).items()
+    }
     notes = ["<== CULPRIT"] * entry.culprit + ([entry.refused] if entry.refused else [])
     job = focus.job or (focus.episode.job if focus.episode else None)
     return [
@@ -206,5 +208,5 @@ def _details(event: events.Event, job: str | None) -> str:
     return ""
 
 
-def _sample(resource: str, sample: int) -> str:
+def _sample(resource: str, sample: Amount) -> str:
     return amount(resource, sample) if 0 <= sample <= events.MAX_AMOUNT else "not measured"

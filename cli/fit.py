@@ -10,6 +10,7 @@ from resledger.cli import options
 from resledger.cli.fetch import connect, is_live, query_source, replay_for
 from resledger.cli.output import print_rows
 from resledger.projections.tables.fit import FIT, FitRequest, parse_need
+from resledger.schemas.amounts import Amount
 from resledger.schemas.errors import BadInput
 from resledger.schemas.rows import FitRow
 from resledger.schemas.times import now
@@ -20,7 +21,7 @@ from resledger.streams.replay.replay import Moment
 _SURELY_BYTES: Final = 1 << 26  # No machine has that many MiB.
 
 
-def _need(text: str) -> dict[str, int]:
+def _need(text: str) -> dict[str, Amount]:
     need = parse_need(re.sub(r"(?<![^, ])gres[/:]", "", text))
     bare = re.search(r"(?:^|,) *mem *= *\+?([\d.]+) *(?:,|$)", text)
     if bare and 0 < need["mem"] < _SURELY_BYTES:
@@ -34,7 +35,9 @@ def _need(text: str) -> dict[str, int]:
 @query_source
 @click.option("--account", required=True)
 @click.option("--partition", required=True)
-@click.option("--need", required=True, type=options.Parsed("need", _need), help="cpu=8,mem=16G")
+@click.option(
+    "--need", required=True, type=options.Parsed("need", _need), help="cpu=8,gpu=0.5,mem=16G"
+)
 @click.option(
     "--time",
     "seconds",
@@ -58,7 +61,7 @@ async def _fit(
     moment: Moment,
     account: str,
     partition: str,
-    need: dict[str, int],
+    need: dict[str, Amount],
     seconds: int | None,
 ) -> list[FitRow]:
     if is_live(address, moment):

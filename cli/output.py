@@ -11,14 +11,13 @@ from typing import Any, Final
 import msgspec
 
 from resledger.schemas.amounts import amounts
-from resledger.schemas.rows import EventRef, Explanation, Step
+from resledger.schemas.rows import EventRef, Explanation, Step, encode_json
 from resledger.schemas.times import spelling
 
 # Exit statuses.
 DRIFT_FOUND: Final = 3
 NO_VERDICT: Final = 4
 
-_JSON: Final = msgspec.json.Encoder(decimal_format="number")
 _FORMULA_STARTS: Final = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
@@ -35,7 +34,7 @@ class PrintableFormatter(logging.Formatter):
 
 
 def print_json(answer: object) -> None:
-    sys.stdout.buffer.write(msgspec.json.format(_JSON.encode(answer)) + b"\n")
+    sys.stdout.buffer.write(msgspec.json.format(encode_json(answer)) + b"\n")
 
 
 def print_rows(rows: Sequence[Any], columns: Iterable[str], form: str) -> None:
@@ -105,7 +104,7 @@ def _csv_cell(value: Any) -> object:
     if isinstance(plain, str):
         # The quote keeps a spreadsheet from running the cell as a formula.
         return "'" * plain.lstrip(" ").startswith(_FORMULA_STARTS) + printable(plain)
-    return "" if plain in (None, {}) else printable(_JSON.encode(plain).decode())
+    return "" if plain in (None, {}) else printable(encode_json(plain).decode())
 
 
 def time_log_lines() -> None:

@@ -33,6 +33,7 @@ from resledger.projections.tables.catalog import (
     WITHHELD,
 )
 from resledger.projections.tables.query import Key, Table
+from resledger.schemas.rows import encode_json
 from resledger.streams.log.address import Address, Service
 from resledger.streams.replay.replay import Moment
 
@@ -90,7 +91,7 @@ async def _watch(service: Service, table: Table[Any], asked: dict[str, Any], for
                 continue
             update, is_first = replace(update, rows=rows, deleted=deleted), False
             if form == "json":
-                sys.stdout.buffer.write(msgspec.json.encode(update) + b"\n")
+                sys.stdout.buffer.write(encode_json(update) + b"\n")
             else:
                 click.echo(f"\nAt position {update.position}:")
                 if update.rows or not update.deleted:

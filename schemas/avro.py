@@ -1,9 +1,9 @@
 """The wire format: Avro single-object encoding over the schemas in `avsc/`.
 
 A record starts with the fingerprint of the schema that wrote it, so no registry is needed.
-`NAME.vN.avsc` is never edited. A change is a new version that adds fields with defaults;
-all of them read. An event is written in the oldest version that holds it, so a reader needs a
-later one only where a producer uses its fields.
+`NAME.vN.avsc` is never edited. A change is a new version that adds fields with defaults, or lets
+an amount be a fraction; all of them read. An event is written in the oldest version that holds it,
+so a reader needs a later one only where a producer uses what that added.
 """
 
 import json
@@ -17,8 +17,16 @@ import fastavro
 import msgspec
 from fastavro.schema import fingerprint, to_parsing_canonical_form
 
+from resledger.schemas.amount_fields import is_whole
 from resledger.schemas.errors import InvalidEvent
-from resledger.schemas.events import EVENT_TYPES, TYPE_NAMES, Event, from_fields
+from resledger.schemas.events import (
+    EVENT_TYPES,
+    TYPE_NAMES,
+    Event,
+    checked,
+    from_fields,
+    plain_fields,
+)
 
 MAX_RECORD_BYTES: Final = 1_000_000  # Under Kafka's default limit, with room for key and framing.
 
@@ -34,6 +42,7 @@ class Schema(NamedTuple):
     header: bytes
     for_writing: Any
     for_reading: Any
+    has_fractions: bool
 
 
 def _refuse_negative_indexes(schema: Any) -> Any:
@@ -69,6 +78,7 @@ def _load(file_name: str, text: str) -> Schema:
         header_for(definition),
         fastavro.parse_schema(json.loads(used)),
         _refuse_negative_indexes(fastavro.parse_schema(json.loads(used))),
+        '"values":["long",' in canonical,
     )
 
 
@@ -95,6 +105,11 @@ def pack(name: str, fields: Mapping[str, Any]) -> bytes:
     return _write(newest(name), fields)
 
 
+def pack_oldest(name: str, fields: dict[str, Any], whole: bool) -> bytes:
+    """In the oldest version that holds the fields, given whether all their amounts are whole."""
+    return _write(_oldest_for(name, fields, whole), fields)
+
+
 # The fields that one version lacks, each with its default, and the same for each list of records.
 _Lacking = tuple[list[tuple[str, Any]], list[tuple[str, Any]]]
 
@@ -102,7 +117,8 @@ _Lacking = tuple[list[tuple[str, Any]], list[tuple[str, Any]]]
 def _lacking(old: dict[str, Any], new: dict[str, Any]) -> _Lacking:
     had = {field["name"]: field["type"] for field in old["fields"]}
     added = [(one["name"], one["default"]) for one in new["fields"] if one["name"] not in had]
-    changed = [one for one in new["fields"] if had.get(one["name"], one["type"]) != one["type"]]
+    lists = [one for one in new["fields"] if one["name"] in had and "items" in one["type"]]
+    changed = [one for one in lists if had[one["name"]] != one["type"]]
     return added, [
         (one["name"], _lacking(had[one["name"]]["items"], one["type"]["items"])) for one in changed
     ]
@@ -125,9 +141,14 @@ def _needs_more(fields: dict[str, Any], lacking: _Lacking) -> bool:
     return False
 
 
-def _oldest_for(name: str, fields: dict[str, Any]) -> Schema:
+def holds(schema: Schema, fields: dict[str, Any]) -> bool:
+    """Whether that version would lose nothing of an event."""
+    return _oldest_for(schema.name, fields, is_whole(fields)).version <= schema.version
+
+
+def _oldest_for(name: str, fields: dict[str, Any], whole: bool) -> Schema:
     for schema, lacking in _versions(name):
-        if not _needs_more(fields, lacking):
+        if (whole or schema.has_fractions) and not _needs_more(fields, lacking):
             return schema
     raise AssertionError("the newest version lacks nothing")
 
@@ -141,9 +162,18 @@ def _write(schema: Schema, fields: Mapping[str, Any]) -> bytes:
 
 def unpack(record: bytes | None) -> tuple[str, Any]:
     """The name of a record's schema, and its fields."""
+    schema = _schema_of(record)
+    return schema.name, _read(schema, record or b"")
+
+
+def _schema_of(record: bytes | None) -> Schema:
     schema = all_schemas().get(record[:HEADER_BYTES]) if record else None
-    if record is None or schema is None:
+    if schema is None:
         raise _unknown(record)
+    return schema
+
+
+def _read(schema: Schema, record: bytes) -> Any:
     buffer = BytesIO(record)
     buffer.seek(HEADER_BYTES)
     try:
@@ -155,7 +185,7 @@ def unpack(record: bytes | None) -> tuple[str, Any]:
         ) from None
     if extra := len(record) - buffer.tell():
         raise InvalidEvent(f"{extra} bytes follow the {schema.name} record", "undecodable")
-    return schema.name, fields
+    return fields
 
 
 def _unknown(record: bytes | None) -> InvalidEvent:
@@ -169,11 +199,14 @@ def _unknown(record: bytes | None) -> InvalidEvent:
 
 def encode(event: Event) -> bytes:
     """Check an event and encode it. fastavro alone would write 1.9 or True as the long 1."""
-    name = TYPE_NAMES[type(event)]
+    name, fields = TYPE_NAMES[type(event)], plain_fields(event)
     try:
-        fields = msgspec.to_builtins(event)
-        from_fields(type(event), fields)
-        return _write(_oldest_for(name, fields), fields)
+        if whole := is_whole(fields):
+            checked(type(event), fields)
+        else:  # This makes a string of each fraction.
+            fields = msgspec.to_builtins(from_fields(type(event), fields))
+            whole = is_whole(fields)
+        return pack_oldest(name, fields, whole)
     except (TypeError, UnicodeError) as error:
         raise InvalidEvent(f"{name}: {error}") from None
 
@@ -181,8 +214,9 @@ def encode(event: Event) -> bytes:
 def decode(record: bytes | None) -> Event:
     if record and len(record) > MAX_RECORD_BYTES:
         raise InvalidEvent(f"the record is over {MAX_RECORD_BYTES:,} bytes", "too-large")
-    name, fields = unpack(record)
-    kind = EVENT_TYPES.get(name)
+    schema = _schema_of(record)
+    kind = EVENT_TYPES.get(schema.name)
     if kind is None:
-        raise InvalidEvent(f"a {name} record is not an event", "unknown-schema")
-    return from_fields(kind, fields)
+        raise InvalidEvent(f"a {schema.name} record is not an event", "unknown-schema")
+    fields = _read(schema, record or b"")
+    return from_fields(kind, fields) if schema.has_fractions else checked(kind, fields)

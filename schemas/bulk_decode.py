@@ -7,8 +7,9 @@ cannot vouch for is left to `avro.decode`, which alone rejects a record.
 
 import json
 import os
+from collections.abc import Mapping
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
 from io import BytesIO
 from types import GenericAlias, UnionType
 from typing import Annotated, Any, Final, Union, final, get_args, get_origin
@@ -19,6 +20,9 @@ from fastavro.schema import to_parsing_canonical_form
 from msgspec.structs import astuple, fields
 
 from resledger.schemas import avro
+from resledger.schemas.amount_fields import AMOUNT_FIELDS
+from resledger.schemas.amounts import Amount
+from resledger.schemas.errors import BadInput
 from resledger.schemas.events import EVENT_TYPES, Event
 
 RECORDS_WORTH_LOADING: Final = 20_000  # Fewer are decoded one by one before Arrow is imported.
@@ -41,7 +45,7 @@ def decode_many(records: list[bytes]) -> list[Event | None]:
         sizes = [len(records[number]) for number in alike]
         worthwhile = sum(sizes) >= _LEAST_BYTES and max(sizes) <= avro.MAX_RECORD_BYTES
         if worthwhile and (reader := _reader(header)):
-            with suppress(ValueError, msgspec.ValidationError):
+            with suppress(ValueError, BadInput, msgspec.ValidationError):
                 for number, event in zip(alike, reader.read([records[n] for n in alike])):
                     events[number] = event
     return events
@@ -88,7 +92,8 @@ class _Reader:
 class _Column:
     """Turns an Arrow array into checked values of one annotation."""
 
-    def __init__(self, annotation: Any) -> None:
+    def __init__(self, annotation: Any, field_name: str = "") -> None:
+        self._field_name = field_name
         # In a Struct, because msgspec would work through a bare annotation again at each call.
         only_field = "values", GenericAlias(list, annotation)
         self._checked = msgspec.defstruct("Checked", [only_field], array_like=True)
@@ -98,11 +103,13 @@ class _Column:
         self._fields: dict[str, _Column] = {}
         self._parts: list[_Column] = []
         if hasattr(self._kind, "__struct_fields__"):
-            self._fields = {field.name: _Column(field.type) for field in fields(annotation)}
-        elif self._kind in (dict, tuple):
-            self._parts = [_Column(part) for part in get_args(annotation) if part is not ...]
+            self._fields = {one.name: _Column(one.type, one.name) for one in fields(annotation)}
+        elif self._kind in (dict, Mapping, tuple):
+            parts = [part for part in get_args(annotation) if part is not ...]
+            self._parts = [_Column(part, field_name) for part in parts]
 
-    def values(self, array: Any) -> list[Any]:
+    def values(self, array: Any, resources: list[str] | None = None) -> list[Any]:
+        """`resources`: for amounts in a version that has fractions, what each row is of."""
         if array.null_count == len(array):
             return self._check([None] * len(array))
         if self._fields:
@@ -111,16 +118,34 @@ class _Column:
             columns = [self._fields[name].values(array.field(name)) for name in given]
             return list(map(self._kind, *columns))
         if not self._parts:
-            return self._check(array.to_pylist())
+            return self._check(self._amounts(array, resources) if resources else array.to_pylist())
         bounds = array.offsets.to_pylist()
-        rows = self._dicts(array, bounds) if self._kind is dict else self._tuples(array, bounds)
+        if self._kind is tuple:
+            rows = self._tuples(array, bounds)
+        else:
+            rows = self._dicts(array, bounds, resources)
         self._check([max(rows, key=len)])  # Their contents are checked, which leaves their size.
         if array.null_count:
             return [row if given else None for row, given in zip(rows, _given(array))]
         return rows
 
-    def _dicts(self, array: Any, bounds: list[int]) -> list[Any]:
-        keys, items = self._parts[0].values(array.keys), self._parts[1].values(array.items)
+    def _amounts(self, union: Any, resources: list[str]) -> list[Any]:
+        amounts: list[Any] = union.field(0).to_pylist()
+        if union.field(0).null_count:
+            for row, text in enumerate(union.field(1).to_pylist()):
+                if text is not None:
+                    amounts[row] = _fraction(self._field_name, resources[row], text)
+        return amounts
+
+    def _dicts(self, array: Any, bounds: list[int], resources: list[str] | None) -> list[Any]:
+        keys = self._parts[0].values(array.keys)
+        if resources is not None:  # These are samples, by job.
+            resources = [
+                one for row, one in enumerate(resources) for _ in range(*bounds[row : row + 2])
+            ]
+        elif "union" in str(array.type):
+            resources = keys
+        items = self._parts[1].values(array.items, resources)
         return [
             {keys[n]: items[n] for n in range(bounds[row], bounds[row + 1])}
             for row in range(len(array))
@@ -133,6 +158,12 @@ class _Column:
     def _check(self, values: list[Any]) -> list[Any]:
         checked: list[Any] = astuple(msgspec.convert([values], self._checked))[0]
         return checked
+
+
+@lru_cache(maxsize=4096)  # A cluster's jobs come in few sizes.
+def _fraction(field_name: str, resource: str, text: str) -> Amount:
+    amount: Amount = AMOUNT_FIELDS[field_name](resource, text)
+    return amount
 
 
 def _given(array: Any) -> list[bool]:

@@ -1,30 +1,33 @@
 """Typed events. The `.avsc` files define the wire format and say what each field means.
 
 The annotations carry the contract's ranges and limits. Constructors do not check them:
-`from_fields` does, and every way into the ledger passes through it.
+`from_fields` does, and every way into the ledger passes through it. It also turns an amount such
+as 0.25 or "250m" into a `Decimal`, and any whole amount into an `int`.
 """
 
 from collections.abc import Mapping
+from decimal import Decimal
 from typing import Annotated, Any, Final, Literal, get_args
 
 import msgspec
 from msgspec import Meta, Struct
 
+from resledger.schemas.amount_fields import MAX_AMOUNT as MAX_AMOUNT
+from resledger.schemas.amount_fields import MAX_LONG as MAX_LONG
+from resledger.schemas.amount_fields import MIN_LONG as MIN_LONG
+from resledger.schemas.amount_fields import is_whole, with_amounts
+from resledger.schemas.amount_fields import saturate as saturate
 from resledger.schemas.errors import InvalidEvent
 from resledger.schemas.times import END_OF_TIME, HOUR, Micros, rfc3339
 
-MAX_AMOUNT: Final = 2**53 - 1
-MIN_LONG: Final = -(2**63)
-MAX_LONG: Final = 2**63 - 1
-NOT_MEASURED: Final = MIN_LONG  # What a null sample becomes.
 MAX_NAME_LENGTH: Final = 512
 MAX_RESOURCES: Final = 256
 
 Time = Annotated[Micros, Meta(ge=0, le=END_OF_TIME)]
 Name = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_LENGTH)]
 Long = Annotated[int, Meta(ge=MIN_LONG, le=MAX_LONG)]
-Amount = Annotated[int, Meta(ge=0, le=MAX_AMOUNT)]
-Amounts = Annotated[dict[Name, Amount], Meta(max_length=MAX_RESOURCES)]
+Whole = Annotated[int, Meta(ge=0, le=MAX_AMOUNT)]
+Amounts = Annotated[Mapping[Name, Whole | Decimal], Meta(max_length=MAX_RESOURCES)]
 Devices = Annotated[dict[Name, tuple[Name, ...]], Meta(max_length=MAX_RESOURCES)]
 Status = Literal["OK", "CLOSED", "RECONCILING", "UNAVAIL", "REMOVED"]
 Basis = Literal["charged", "reserved", "distinct"]
@@ -101,7 +104,7 @@ class JobAccounted(_Event, frozen=True, tag="job_accounted"):
 
 class Rusage(_Event, frozen=True, tag="rusage"):
     worker: Name
-    usage: Annotated[dict[Name, dict[Name, Long]], Meta(max_length=MAX_RESOURCES)]
+    usage: Annotated[Mapping[Name, Mapping[Name, Long | Decimal]], Meta(max_length=MAX_RESOURCES)]
 
 
 class ListedJob(Struct, frozen=True, gc=False, forbid_unknown_fields=True):
@@ -128,7 +131,7 @@ class Resync(_Event, frozen=True, tag="resync"):
 
 class PoolReported(_Event, frozen=True, tag="pool_reported"):
     worker: Name
-    in_use: Annotated[dict[Name, Long], Meta(max_length=MAX_RESOURCES)]
+    in_use: Annotated[Mapping[Name, Long | Decimal], Meta(max_length=MAX_RESOURCES)]
     basis: Basis = "charged"
 
 
@@ -147,8 +150,8 @@ class PartitionDefined(_Event, frozen=True, tag="partition_defined"):
     accounts: tuple[Name, ...] | None = None
     denied_accounts: tuple[Name, ...] | None = None
     state: Name | None = None
-    default_seconds: Amount | None = None
-    max_seconds: Amount | None = None
+    default_seconds: Whole | None = None
+    max_seconds: Whole | None = None
 
 
 class PartitionRemoved(_Event, frozen=True, tag="partition_removed"):
@@ -218,8 +221,21 @@ EVENT_TYPES: Final[Mapping[str, type[Event]]] = {
 TYPE_NAMES: Final[Mapping[type[Event], str]] = {kind: name for name, kind in EVENT_TYPES.items()}
 
 
+def plain_fields(event: Event) -> dict[str, Any]:
+    try:
+        fields: dict[str, Any] = msgspec.to_builtins(event, builtin_types=(Decimal,))
+    except (TypeError, UnicodeError) as error:
+        raise InvalidEvent(f"{TYPE_NAMES[type(event)]}: {error}") from None
+    return fields
+
+
 def from_fields(kind: type[Event], fields: Any) -> Event:
     """Build an event from plain values, checking each against its range."""
+    return checked(kind, fields if is_whole(fields) else with_amounts(fields))
+
+
+def checked(kind: type[Event], fields: Any) -> Event:
+    """The same, where each amount is an int or has been read."""
     try:
         event: Event = msgspec.convert(fields, kind)
     except (msgspec.ValidationError, UnicodeError) as error:
@@ -229,10 +245,7 @@ def from_fields(kind: type[Event], fields: Any) -> Event:
 
 def validated(event: Event) -> Event:
     """Check an event that came from its constructor."""
-    try:
-        return from_fields(type(event), msgspec.to_builtins(event))
-    except (TypeError, UnicodeError) as error:
-        raise InvalidEvent(f"{TYPE_NAMES[type(event)]}: {error}") from None
+    return from_fields(type(event), plain_fields(event))
 
 
 def check_date(event: Event, appended_at: int) -> None:
@@ -243,8 +256,3 @@ def check_date(event: Event, appended_at: int) -> None:
             "check the sender's clock and time zone",
             "future",
         )
-
-
-def saturate(amount: int) -> int:
-    """The nearest value that Avro's `long` holds."""
-    return MIN_LONG if amount < MIN_LONG else MAX_LONG if amount > MAX_LONG else amount

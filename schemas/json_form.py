@@ -10,19 +10,18 @@ from typing import Any, Final, cast
 import msgspec
 
 from resledger.schemas import hosts
-from resledger.schemas.amounts import parse_amount, shown
+from resledger.schemas.amount_fields import AMOUNT_FIELDS, NOT_MEASURED, is_whole, with_amounts
+from resledger.schemas.amounts import Amount, parse_whole, shown
 from resledger.schemas.errors import BadInput, InvalidEvent
 from resledger.schemas.events import (
     EVENT_TYPES,
-    MAX_AMOUNT,
-    NOT_MEASURED,
     TYPE_NAMES,
     Event,
     ListedJob,
     ReservedPart,
     Suspension,
     from_fields,
-    saturate,
+    plain_fields,
 )
 from resledger.schemas.times import micros, rfc3339
 
@@ -70,13 +69,22 @@ def from_json(fields: object) -> Event:
 
 def to_json(event: Event) -> dict[str, Any]:
     """The JSON object that `from_json` reads back as the same event."""
-    fields = with_times(msgspec.to_builtins(event), rfc3339)
+    fields = with_times(plain_fields(event), rfc3339)
+    if not is_whole(fields):
+        fields = with_amounts(with_amounts(fields), _for_json)
     for name in _LISTS_OF_RECORDS:
         if fields.get(name):
             fields[name] = [_without_defaults(one) for one in fields[name]]
     for samples in fields.get("usage", {}).values():
         samples.update({job: None for job, sample in samples.items() if sample == NOT_MEASURED})
     return _without_defaults(fields)
+
+
+def _for_json(resource: str, amount: Amount) -> int | float | str:
+    """A float if that has the very same digits, as it does below a billion."""
+    if isinstance(amount, int):
+        return amount
+    return float(amount) if Decimal(str(float(amount))) == amount else str(amount)
 
 
 def with_times(fields: Mapping[str, Any], convert: Callable[[Any], Any]) -> dict[str, Any]:
@@ -144,19 +152,19 @@ def _name(value: Any) -> Any:
     return str(value) if type(value) is int else value
 
 
-def _held_amount(value: Any) -> int:
-    amount = parse_amount(value)
-    if not 0 <= amount <= MAX_AMOUNT:
-        raise BadInput(f"{shown(value)} is outside 0 to 2^53 - 1")
-    return amount
+def _amounts(field: str, mapping: Any) -> Any:
+    """Read here, and not left to `from_fields`, so that an error names a listed job's place."""
+    read = AMOUNT_FIELDS[field]
+
+    def of(resource: str, value: Any) -> Any:
+        one = partial(read, resource)
+        return _within(resource, partial(_each_value, one) if field == "usage" else one, value)
+
+    return {name: of(str(name), one) for name, one in _each_value(_same, mapping).items()}
 
 
-def _figure(value: Any) -> int:
-    return saturate(parse_amount(value))
-
-
-def _sample(value: Any) -> int:
-    return NOT_MEASURED if value is None else _figure(value)
+def _same(value: Any) -> Any:
+    return value
 
 
 def _record(kind: type[msgspec.Struct], value: Any) -> Any:
@@ -171,11 +179,7 @@ def _workers(value: Any) -> Any:
 
 _SPELLINGS: Final[Mapping[str, Callable[[Any], Any]]] = {
     **dict.fromkeys(_TIME_FIELDS, micros),
-    **dict.fromkeys(
-        ("capacity", "reserved", "billed", "amounts"), partial(_each_value, _held_amount)
-    ),
-    "in_use": partial(_each_value, _figure),
-    "usage": partial(_each_value, partial(_each_value, _sample)),
+    **{field: partial(_amounts, field) for field in AMOUNT_FIELDS},
     "devices": partial(_each_value, partial(_each_item, _name)),
     **{
         name: partial(_each_item, partial(_record, kind))
@@ -183,7 +187,7 @@ _SPELLINGS: Final[Mapping[str, Callable[[Any], Any]]] = {
     },
     **dict.fromkeys(("accounts", "denied_accounts"), partial(_each_item, _name)),
     "workers": _workers,
-    **dict.fromkeys(("round", "default_seconds", "max_seconds"), parse_amount),
+    **dict.fromkeys(("round", "default_seconds", "max_seconds"), parse_whole),
     **dict.fromkeys(("status", "state"), lambda value: str(value).strip().upper()),
     **dict.fromkeys(("basis", "kind"), lambda value: str(value).strip().lower()),
 }

@@ -2,12 +2,18 @@
 
 from datetime import datetime
 from decimal import Decimal
+from typing import Final
 
+import msgspec
 from msgspec import Struct
 
+from resledger.schemas.amounts import Amount
 from resledger.schemas.events import Basis, Kind, Status
 
 Cause = str  # One of those in projections/drift/mistakes.py. A later release may add more.
+
+# msgspec by itself would write a fraction as a string.
+encode_json: Final = msgspec.json.Encoder(decimal_format="number").encode
 
 
 class Row(Struct, frozen=True, gc=False):
@@ -20,9 +26,9 @@ class PoolRow(Row, frozen=True):
     worker: str
     status: Status
     frozen: bool
-    in_use: dict[str, int]
-    reserved: dict[str, int]
-    capacity: dict[str, int]
+    in_use: dict[str, Amount]
+    reserved: dict[str, Amount]
+    capacity: dict[str, Amount]
     jobs: int
     frozen_since: datetime | None
     reason: str | None = None
@@ -38,9 +44,9 @@ class JobRow(Row, frozen=True):
     user: str | None
     partition: str | None
     started_at: datetime | None
-    reserved: dict[str, int]
-    usage: dict[str, int]
-    charge: dict[str, int]
+    reserved: dict[str, Amount]
+    usage: dict[str, Amount]
+    charge: dict[str, Amount]
     devices: dict[str, tuple[str, ...]]
     qos: str | None = None
     alias: str | None = None
@@ -92,7 +98,7 @@ class Step(Struct, frozen=True, gc=False):
     """
 
     at: datetime
-    amount: int
+    amount: Amount
     cause: Cause
     jobs: tuple[str, ...]
     event: EventRef | None
@@ -111,7 +117,7 @@ class Episode(Row, frozen=True):
     first_seen: datetime
     last_seen: datetime
     resolved_at: datetime | None
-    peak: int
+    peak: Amount
     reports: int
     cause: Cause
     job: str | None
@@ -119,6 +125,7 @@ class Episode(Row, frozen=True):
     candidates: int
     explanations: tuple[Explanation, ...]
     steps: tuple[Step, ...] = ()
+    kind: Kind = "machine"
 
 
 class UnconfirmedRun(Row, frozen=True):
@@ -129,7 +136,7 @@ class UnconfirmedRun(Row, frozen=True):
     basis: Basis
     first_seen: datetime
     last_seen: datetime
-    peak: int
+    peak: Amount
     reports: int
 
 
@@ -161,8 +168,8 @@ class ReportRow(Row, frozen=True):
     resource: str
     basis: Basis
     at: datetime
-    reported: int
-    ledger: int
+    reported: Amount
+    ledger: Amount
     reports: int
     unconfirmed: int
 
@@ -174,8 +181,8 @@ class HistoryRow(Row, frozen=True):
     resource: str
     basis: Basis
     at: datetime
-    ledger: int
-    reported: int | None
+    ledger: Amount
+    reported: Amount | None
     frozen: bool
 
 
@@ -200,11 +207,11 @@ class PartitionRow(Row, frozen=True):
     workers: int
     unknown_workers: int
     frozen_workers: int
-    capacity: dict[str, int]
-    in_use: dict[str, int]
-    free: dict[str, int]
-    frozen: dict[str, int]
-    frozen_capacity: dict[str, int]
+    capacity: dict[str, Amount]
+    in_use: dict[str, Amount]
+    free: dict[str, Amount]
+    frozen: dict[str, Amount]
+    frozen_capacity: dict[str, Amount]
     state: str = "UP"
     denied_accounts: tuple[str, ...] | None = None
 
@@ -214,11 +221,11 @@ class AccountRow(Row, frozen=True):
 
     account: str | None
     jobs: int
-    reserved: dict[str, int]
-    in_use: dict[str, int]
-    frozen: dict[str, int]
-    capacity: dict[str, int]
-    free: dict[str, int]
+    reserved: dict[str, Amount]
+    in_use: dict[str, Amount]
+    frozen: dict[str, Amount]
+    capacity: dict[str, Amount]
+    free: dict[str, Amount]
     parent: str | None = None
 
 

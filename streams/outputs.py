@@ -1,6 +1,7 @@
 """The records of the output topics. Keys are stable, so a repeat after a restart is harmless."""
 
 from datetime import datetime
+from decimal import Decimal
 from itertools import islice
 from typing import Final
 
@@ -11,7 +12,7 @@ from resledger.projections.drift.detector import EpisodeKey
 from resledger.projections.shard.shard import Shard
 from resledger.projections.tables.catalog import DRIFT, pool_row
 from resledger.schemas import avro
-from resledger.schemas.events import saturate
+from resledger.schemas.amount_fields import is_whole, saturate
 from resledger.schemas.rows import Episode, Rejected
 from resledger.schemas.times import micros
 from resledger.streams.log.protocol import Message
@@ -29,14 +30,16 @@ def pool_message(shard: Shard, name: str) -> Message:
     for figure in "in_use", "reserved":
         amounts = islice(fields[figure].items(), _RESOURCES_PER_RECORD)
         fields[figure] = {resource: saturate(amount) for resource, amount in amounts}
-    return shard.partition, name.encode(), avro.pack("pool", {**fields, "offset": shard.offset})
+    whole = is_whole({figure: fields[figure] for figure in ("in_use", "reserved", "capacity")})
+    value = avro.pack_oldest("pool", {**fields, "offset": shard.offset}, whole)
+    return shard.partition, name.encode(), value
 
 
 def episode_message(partition: int, episode: Episode | EpisodeKey) -> Message:
     """A key alone deletes an episode that was withdrawn."""
     if not isinstance(episode, Episode):
         return partition, msgspec.json.encode(episode), None
-    fields = msgspec.to_builtins(episode, builtin_types=[datetime])
+    fields = msgspec.to_builtins(episode, builtin_types=[datetime, Decimal])
     for step in fields["steps"]:
         step["amount"] = saturate(step["amount"])
     value = avro.pack("episode", {**fields, "peak": saturate(episode.peak)})

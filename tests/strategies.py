@@ -4,6 +4,8 @@ from hypothesis import strategies as st
 
 from support import event
 
+FRACTIONS = 0.1, "250m", 1 / 3, "9007199254740990.000001"
+
 
 def random_event(random, workers, reports, number):
     """Times straddle the hour after which ends and removed workers are forgotten."""
@@ -13,16 +15,15 @@ def random_event(random, workers, reports, number):
 
     def amounts(values=(0, 1, 2, 5, 2**53 - 1)):
         names = random.sample(["cpu", "mem"], random.randint(0, 2))
-        return {name: random.choice(values) for name in names}
+        return {name: random.choice(values + FRACTIONS * (name == "cpu")) for name in names}
 
     def job(**more):
         devices = random.choice([None, None, {}, {"gpu": [random.choice("01")]}])
         return {"job": random.choice("abc"), "reserved": amounts(), "devices": devices, **more}
 
-    def samples():
-        return {
-            name: random.choice([0, 1, 3, 9, 9, None, 2**53]) for name in random.sample("abc", 2)
-        }
+    def samples(resource):
+        values = (0, 1, 3, 9, 9, None, 2**53) + FRACTIONS[:2] * (resource == "cpu")
+        return {name: random.choice(values) for name in random.sample("abc", 2)}
 
     if random.random() < reports / 20:  # Ever later, or most would be stale.
         told = amounts((0, 0, 1, 2, 7, 2**63, -(2**63)))
@@ -39,7 +40,7 @@ def random_event(random, workers, reports, number):
             *[("job_started", job(account=account, partition="p"))] * 3,
             ("job_resized", job()),
             ("job_finished", {"job": random.choice("abc")}),
-            *[("rusage", {"usage": {name: samples() for name in amounts()}})] * 3,
+            *[("rusage", {"usage": {name: samples(name) for name in amounts()}})] * 3,
             (
                 "resync",
                 {

@@ -1,5 +1,7 @@
 """The fold against the naive model, however the log is cut up."""
 
+from decimal import Decimal
+
 import msgspec
 import pytest
 from hypothesis import given, settings
@@ -29,9 +31,12 @@ def test_every_event_leaves_what_the_model_has(events):
     ledger, model = Ledger(), Model()
     for event in events:
         ledger.fold([event])
-        model.apply(msgspec.to_builtins(event))
+        model.apply(msgspec.to_builtins(event, builtin_types=[Decimal]))
         for table, wanted in (POOLS, model.pools()), (JOBS, model.jobs()):
-            assert shown(msgspec.to_builtins(ledger.rows(table)), wanted) == wanted
+            assert (
+                shown(msgspec.to_builtins(ledger.rows(table), builtin_types=[Decimal]), wanted)
+                == wanted
+            )
     assert not any(row.corrected for row in ledger.rows(ROUNDS))
 
 

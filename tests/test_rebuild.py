@@ -18,10 +18,12 @@ LOG = [
 ]
 FACTS = {
     **dict.fromkeys(["started_at", "changed_at", "placed_offset", "placed_at"], 77),
-    **dict.fromkeys(["account", "user", "partition"], "other"),
+    **dict.fromkeys(["suspended_at", "resumed_at"], 77),
+    **dict.fromkeys(["account", "user", "partition", "qos", "alias"], "other"),
     "devices": {"gpu": ("0",)},
     "holds": (),
-    "is_rerun": True,
+    "billed": {"billing": 1},
+    **dict.fromkeys(["is_rerun", "suspended", "double_booked", "estimated"], True),
 }
 ROUND = event("round", 9, round=2)
 
@@ -39,7 +41,7 @@ def corrupt_pool(shard):
 
 
 def corrupt_reserved(shard):
-    shard.pools["n1"].shift("cpu", 0, 97)
+    shard.pools["n1"].shift("cpu", 0, 97_000_000)
 
 
 def corrupt_job(shard):
@@ -55,7 +57,7 @@ def lose_worker(shard):
 
 
 def invent_worker(shard):
-    shard.pools["n0"] = Pool(Worker(), {"cpu": 1}, shard.counts)
+    shard.pools["n0"] = Pool(Worker(), {"cpu": 1_000_000}, shard.counts)
 
 
 @pytest.mark.parametrize(

@@ -125,7 +125,7 @@ def test_sums_pass_a_long_exactly():
 
 def test_folding_in_memory_checks_events_as_a_log_does():
     with pytest.raises(InvalidEvent, match="reserved"):
-        Ledger().fold([JobStarted(1, "n1", "a", {"cpu": 1.5})])
+        Ledger().fold([JobStarted(1, "n1", "a", {"mem": 1.5})])
 
 
 def test_history_keeps_the_last_24_reports_and_freezes_exactly():

@@ -123,7 +123,9 @@ def test_a_damaged_record_is_refused_or_is_some_valid_event(events, random):
 @pytest.mark.parametrize(
     "wrong",
     [
-        JobStarted(1, "n1", "a", {"cpu": 1.9}),
+        JobStarted(1, "n1", "a", {"mem": 1.9}),
+        JobStarted(1, "n1", "a", {"cpu": -0.5}),
+        JobStarted(1, "n1", "a", {"cpu": float("nan")}),
         JobStarted(1, "n1", "a", {"cpu": True}),
         JobStarted(1, "n1", "a", {"cpu": 2**53}),
         JobStarted(1.5, "n1", "a", {}),

@@ -123,6 +123,15 @@ def shapes(kind):
     return [*map(shapes, kind)] if isinstance(kind, tuple) else kind
 
 
+def test_an_old_backup_takes_no_event_that_it_would_round(tmp_path):
+    backup = shutil.copy(ROOT / "tests" / "stored" / "25f5a68" / "backup.avro", tmp_path)
+    half = '{"type": "job_started", "at": 1, "worker": "n", "job": "a", "reserved": {"gpu": 0.5}}'
+    assert (
+        "name a new file"
+        in run("publish", "--from", "-", "--to", backup, stdin=half, status=2).stderr
+    )
+
+
 def test_the_saved_state_changes_only_with_the_checkpoint_format():
     random, digest = Random(1), hashlib.sha256()
     digest.update(repr(shapes(msgspec.inspect.multi_type_info([SavedShard, SavedWorker]))).encode())

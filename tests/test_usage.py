@@ -2,6 +2,7 @@ import csv
 import json
 from collections import Counter
 from decimal import Decimal
+from fractions import Fraction
 from itertools import pairwise
 from zoneinfo import ZoneInfo
 
@@ -32,8 +33,7 @@ def sums(some_rows):
     for row in some_rows:
         for figure in "reserved_seconds", "charged_seconds":
             for resource, seconds in getattr(row, figure).items():
-                whole, _, fraction = str(seconds).partition(".")
-                totals[row.label, figure, resource] += int(whole + fraction.ljust(6, "0"))
+                totals[row.label, figure, resource] += Fraction(seconds) * 10**6
     return totals
 
 

@@ -23,7 +23,7 @@ export function choices(options, current) {
 }
 
 export function amount(resource, value) {
-  if (resource !== "mem" || !value) return value.toLocaleString("en");
+  if (resource !== "mem" || !value) return value.toLocaleString("en", { maximumFractionDigits: 6 });
   const power = Math.max(0, Math.min(6, Math.floor(Math.log2(Math.abs(value)) / 10)));
   return `${(value / 1024 ** power).toFixed(power ? 1 : 0)} ${["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][power]}`;
 }

@@ -122,6 +122,7 @@ function plotted(parent, points, episodes) {
   }
 
   const binary = Array.from({ length: 64 }, (_, power) => 2 ** power);
+  const isWhole = points.every((one) => one.ledger % 1 === 0 && (one.reported ?? 0) % 1 === 0);
   const options = {
     width: parent.clientWidth,
     height: 300,
@@ -131,7 +132,7 @@ function plotted(parent, points, episodes) {
       { space: 90 },
       {
         size: 80,
-        incrs: binary,
+        incrs: isWhole ? binary : [0.1, 0.25, 0.5, ...binary],
         values: (_, ticks) => ticks.map((tick) => amount(resource, tick)),
       },
     ],

@@ -39,7 +39,7 @@ amount is too odd to match by chance, so b is named.
 The way through the code
 ------------------------
 `detector` is the entrance. It has `recorder` write each event's effect in the worker's `journal`,
-and hands each report to `comparing`, which asks the three questions. `watch` and `state` hold what
-is kept, and `retention` bounds it. `verdict` sums a whole log up, `faults` groups its episodes,
-and `sentences` puts them in words.
+and hands each report to `comparing`, which asks the three questions. `residue` says what is too
+small to be a difference. `watch` and `state` hold what is kept, and `retention` bounds it.
+`verdict` sums a whole log up, `faults` groups its episodes, and `sentences` puts them in words.
 """

@@ -7,7 +7,7 @@ named. Had the report also given memory, one of the two would almost surely have
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate, groupby
 from math import gcd, log2
 from operator import add, sub
@@ -15,6 +15,7 @@ from typing import Final, NamedTuple
 
 from resledger.projections.drift.journal import Amounts, significant_bits
 from resledger.projections.drift.mistakes import MISTAKES, RESET, Mistake
+from resledger.projections.drift.residue import coarse
 from resledger.projections.drift.scene import Scene
 from resledger.projections.drift.state import Effect, Fit
 
@@ -59,7 +60,7 @@ def _fit(mistake: Mistake, scenes: list[Scene], orderly: bool) -> Fit | None:
         way
         for scene in scenes
         for variant in mistake.predict(scene)
-        if _may_reach(variant, scene.target)
+        if scene.is_rounded or _may_reach(variant, scene.target)
         for way in _ways(mistake, scene, variant, orderly)
     ]
     if not ways:
@@ -94,7 +95,11 @@ def _ways(mistake: Mistake, scene: Scene, variant: list[Effect], orderly: bool) 
     every = [tuple([one.amounts.get(name, 0) for name in scene.target]) for one in variant]
     effects = [one for one, vector in zip(variant, every) if any(vector)]
     vectors, target = list(filter(any, every)), tuple(scene.target.values())
-    for counts in _subsets(effects, vectors, target, mistake.guard) if effects else ():
+
+    def key(vector: Vector) -> Vector:
+        return tuple(map(coarse, scene.target, vector)) if scene.is_rounded else vector
+
+    for counts in _subsets(effects, vectors, target, mistake.guard, key) if effects else ():
         alike = Counter(vectors)
         possible = [one for one, vector in zip(effects, vectors) if vector in counts]
         certain = [
@@ -111,44 +116,53 @@ def _ways(mistake: Mistake, scene: Scene, variant: list[Effect], orderly: bool) 
 
 
 def _subsets(
-    effects: list[Effect], vectors: list[Vector], target: Vector, guard: bool
+    effects: list[Effect],
+    vectors: list[Vector],
+    target: Vector,
+    guard: bool,
+    key: Callable[[Vector], Vector],
 ) -> Iterator[dict[Vector, int]]:
     """How many effects of each size add up to the target. Equal ones cannot be told apart.
 
-    It tries them all, those of one event, a stretch of them, and any few sizes.
+    It tries them all, those of one event, a stretch of them, and any few sizes. Two sums are the
+    same if they have the same `key`.
     """
-    if _sum(vectors) == target:
+    wanted = key(target)
+    if key(_sum(vectors)) == wanted:
         yield Counter(vectors)
         if guard or len(vectors) == 1:
             return
     for _, group in groupby(zip(effects, vectors), lambda pair: pair[0].event):
         if (
             len(of_event := [vector for _, vector in group]) > (not guard)
-            and _sum(of_event) == target
+            and key(_sum(of_event)) == wanted
         ):
             yield Counter(of_event)
     if guard:
         return
     multiples: dict[Vector, list[tuple[Vector, int]]] = defaultdict(list)
+    parts: list[tuple[Vector, tuple[Vector, int]]] = []  # Each sum, with one way to make it.
     for vector, count in Counter(vectors).items():
         for times in range(1, count + 1):
-            multiples[tuple([times * n for n in vector])].append((vector, times))
-    found = [[one] for one in multiples.get(target, ())]
-    parts = list(multiples)
-    for number, first in enumerate(parts):
-        rest = tuple(map(sub, target, first))
-        found += [[multiples[first][0], last] for last in multiples.get(rest, ())]
-        for second in parts[number + 1 :] if len(parts) <= _MOST_FOR_TRIPLES else ():
-            for last in multiples.get(tuple(map(sub, rest, second)), ()):
-                found.append([multiples[first][0], multiples[second][0], last])
+            multiple = tuple([times * n for n in vector])
+            if not (ways := multiples[key(multiple)]):
+                parts.append((multiple, (vector, times)))
+            ways.append((vector, times))
+    found = [[one] for one in multiples.get(wanted, ())]
+    for number, (first_sum, first) in enumerate(parts):
+        rest = tuple(map(sub, target, first_sum))
+        found += [[first, last] for last in multiples.get(key(rest), ())]
+        for second_sum, second in parts[number + 1 :] if len(parts) <= _MOST_FOR_TRIPLES else ():
+            for last in multiples.get(key(tuple(map(sub, rest, second_sum))), ()):
+                found.append([first, second, last])
     unique = {frozenset(some) for some in found if len(dict(some)) == len(some)}
     yield from map(dict, sorted(map(sorted, unique))[:KEPT_EFFECTS])
     running = list(
         accumulate(vectors, lambda a, b: tuple(map(add, a, b)), initial=(0,) * len(target))
     )
-    ends = {vector: place for place, vector in enumerate(running)}
+    ends = {key(vector): place for place, vector in enumerate(running)}
     for start, before in enumerate(running if not unique else ()):
-        if (end := ends.get(tuple(map(add, before, target)), 0)) > start:
+        if (end := ends.get(key(tuple(map(add, before, target))), 0)) > start:
             yield Counter(vectors[start:end])
             return
 

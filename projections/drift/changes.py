@@ -14,6 +14,7 @@ from resledger.projections.drift.attribution import explain
 from resledger.projections.drift.journal import Amounts, Entry, Thaw
 from resledger.projections.drift.judge import Case, is_deep_in_freeze
 from resledger.projections.drift.mistakes import MISTAKES, SHARED_RELEASE
+from resledger.projections.drift.residue import without_residue
 from resledger.projections.drift.scene import Scene, point
 from resledger.projections.drift.state import Change, Comparison, Effect, EventPoint, Fit, Series
 from resledger.projections.fold.arithmetic import minus, total
@@ -63,6 +64,7 @@ class Inquiry:
                 name: n + (last.amounts.get(name, 0) if last else 0) for name, n in amounts.items()
             }
             fits = None
+        amounts = without_residue(amounts)
         if not any(amounts.values()):
             return
         if fits is None:
@@ -97,7 +99,7 @@ class Inquiry:
         for count, change in enumerate(reversed(self._mine), 1):
             if change.harmless or last_seen - change.at > reach:
                 break
-            amounts = total([amounts, change.amounts])
+            amounts = without_residue(total([amounts, change.amounts]))
             if not any(amounts.values()):
                 if not _fits_lag(change, reach):
                     break
@@ -209,7 +211,7 @@ class Inquiry:
             return fits
         for undone in _first_or_any(self._outstanding(entries)):
             rest = total([amounts, *(effect.amounts for _, effect in undone)])
-            target = {name: rest.get(name, 0) for name in amounts}
+            target = without_residue({name: rest.get(name, 0) for name in amounts})
             cause = undone[0][0].fits[0].cause
             more = (
                 explain([scene(entries, target, previous)], not case.near)

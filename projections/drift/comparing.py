@@ -15,8 +15,9 @@ from resledger.projections.drift.state import (
 )
 from resledger.projections.drift.watch import Outlet, Watch, as_ended
 from resledger.projections.fold.facts import NEVER, Worker
+from resledger.projections.fold.fixed_point import is_saturated
 from resledger.projections.fold.log_point import LogPoint
-from resledger.schemas.events import MAX_LONG, Basis
+from resledger.schemas.events import Basis
 from resledger.schemas.times import END_OF_TIME
 
 _KEPT_ENDED: Final = 16
@@ -126,7 +127,8 @@ def _follow(
             partial(_rules_out, case, worker),
         )
     for one in series:  # A figure that has saturated no longer follows the ledger's.
-        if one.residual and reading.reported[one.resource] == MAX_LONG == one.judged_figure:
+        figure = reading.reported[one.resource]
+        if one.residual and figure == one.judged_figure and is_saturated(one.resource, figure):
             one.residual = residual[one.resource]
     lag = 0
     for since in sorted({one.judged for one in series}):

@@ -6,19 +6,22 @@ Stream workers and the audit both fold through this, so they cannot disagree abo
 from collections import Counter, deque
 from collections.abc import Mapping
 from datetime import datetime
-from typing import Final, Protocol, final
+from typing import Final, Protocol, cast, final
 
 from resledger.projections.drift import chart_points, comparing, doubts, retention, timing
 from resledger.projections.drift.episodes import episode_row
 from resledger.projections.drift.journal import Entry, Journal
 from resledger.projections.drift.recorder import Recorder
+from resledger.projections.drift.residue import settle
 from resledger.projections.drift.state import Comparison, Ended, Reading, Run, Series
 from resledger.projections.drift.watch import Watch, size_of
 from resledger.projections.drift.withheld import note_withheld
 from resledger.projections.fold.facts import NEVER, Worker
+from resledger.projections.fold.fixed_point import fixed
 from resledger.projections.fold.log_point import LogPoint
 from resledger.projections.fold.pool import Pool
 from resledger.projections.fold.rules import MAX_SKEW, Refusal
+from resledger.schemas.amounts import Amount
 from resledger.schemas.events import (
     MAX_RESOURCES,
     Basis,
@@ -237,15 +240,19 @@ class Drift:
         for observer in self.observers:
             observer.on_compared(report)
         frozen, named, agrees = worker.frozen_since is not None, [], not state.pending
-        for resource, reported in report.in_use.items():
+        for resource, stated in cast("dict[str, Amount]", report.in_use).items():
             series = watch.series(basis, resource, _SERIES_PER_WORKER)
             if series is None:
                 pool.counts["ignored-figure-too-many"] += 1
                 continue
-            figure = pool.figure(basis, resource)
+            figure, reported = pool.figure(basis, resource), fixed(resource, stated)
             series.reported, series.ledger, series.reported_at = reported, figure, at
             series.reports += 1
-            agrees = agrees and figure == reported and series.run is None
+            agrees = (
+                agrees
+                and series.run is None
+                and (figure == reported or not _difference(series, worker))
+            )
             named.append(series)
         if lag:
             if not agrees:
@@ -262,13 +269,19 @@ class Drift:
                 at,
                 basis,
                 {one.resource: one.reported for one in named},
-                {one.resource: one.reported - one.ledger for one in named},
+                {one.resource: _difference(one, worker) for one in named},
                 worker.frozen_since if basis == "charged" else None,
             )
             comparing.take(watch, reading, worker, self)
         for series in named:
             chart_points.plot(series, at, series.ledger, series.reported, frozen)
         retention.trim(watch, offset, at, worker, agrees and len(named) == len(state.series))
+
+
+def _difference(series: Series, worker: Worker) -> int:
+    """At its latest report. Residue neither makes a difference nor moves one that stands."""
+    likely = [0, series.residual, series.difference]
+    return settle(worker, series.resource, series.reported - series.ledger, likely)
 
 
 def key_of(episode: Episode) -> EpisodeKey:

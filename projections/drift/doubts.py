@@ -14,6 +14,7 @@ from resledger.projections.drift.state import Timing
 from resledger.projections.drift.timing import reach
 from resledger.projections.fold.arithmetic import minus
 from resledger.projections.fold.facts import NEVER, Worker
+from resledger.projections.fold.fixed_point import fixed_all, is_measured
 from resledger.projections.fold.rules import MAX_SKEW, Refusal
 from resledger.schemas.events import (
     MAX_AMOUNT,
@@ -81,7 +82,7 @@ def at_tick(
         if sample.taken:
             _doubt_sample(journal, sample, at, if_mistimed=not overtaken)
         elif sample.reserved is None:
-            if 0 <= sample.after <= MAX_AMOUNT:
+            if is_measured(sample.resource, sample.after):
                 # The job may be one that the ledger refused to start, or has yet to hear of.
                 refused = any(_is_open(one) for one in journal.doubts.get(sample.job, ()))
                 doubt = Doubt(sample.resource, sample.after, True, False, at)
@@ -147,16 +148,16 @@ def at_start(journal: Journal, event: JobStarted, worker: Worker, refusal: Refus
     release = journal.released.get(name)
     if not refusal:
         if release is None and NEVER < ended < event.at <= ended + MAX_SKEW:  # Its own end, maybe.
-            _doubt_job(journal, name, minus({}, event.reserved), event.at)
+            _doubt_job(journal, name, minus({}, fixed_all(event.reserved)), event.at)
         return False
     if name in worker.jobs or not 0 <= ended - event.at <= _LONGEST_OVERTAKING:
         return False
     if release is None:  # Its own finish overtook it, so the ledger never saw it run.
-        for resource, amount in event.reserved.items():
+        for resource, amount in fixed_all(event.reserved).items():
             _add(journal.doubts, name, Doubt(resource, amount, False, False, event.at, ended))
         return worker.latest_at - event.at <= _LONGEST_OVERTAKING
     if event.at > release.started_at:  # A new run, dated before the last one's end.
-        _doubt_job(journal, name, event.reserved, event.at)
+        _doubt_job(journal, name, fixed_all(event.reserved), event.at)
     return event.at > release.started_at
 
 
@@ -180,13 +181,13 @@ def at_finish(journal: Journal, event: JobFinished, worker: Worker, refusal: Ref
 def at_refused_resize(journal: Journal, event: JobResized, worker: Worker) -> bool:
     name, job = event.job, worker.jobs.get(event.job)
     if job is not None:
-        amounts = minus(event.reserved, job.reserved)
+        amounts = minus(fixed_all(event.reserved), job.reserved)
         news = bool(amounts) and job.changed_at - event.at <= MAX_SKEW
         if news:
             _doubt_job(journal, name, amounts, event.at)
         return news
     refused = any(_is_open(one) for one in journal.doubts.get(name, ()))
-    for resource, amount in event.reserved.items():
+    for resource, amount in fixed_all(event.reserved).items():
         doubt = Doubt(resource, amount, False, False, event.at)
         _add(journal.doubts if refused else journal.early, name, doubt)
     return False
@@ -242,7 +243,7 @@ def _is_open(doubt: Doubt) -> bool:
 def _doubt_sample(journal: Journal, sample: Sample, at: int, if_mistimed: bool) -> bool:
     if sample.taken:
         amount = sample.before - sample.after
-    elif 0 <= sample.after <= MAX_AMOUNT:
+    elif is_measured(sample.resource, sample.after):
         amount = max(sample.after, sample.reserved or 0) - sample.before
     else:
         return False

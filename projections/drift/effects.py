@@ -13,7 +13,8 @@ from resledger.projections.drift.scene import Move, Scene, point
 from resledger.projections.drift.state import Effect
 from resledger.projections.fold.arithmetic import minus, total
 from resledger.projections.fold.facts import NEVER
-from resledger.schemas.events import MAX_AMOUNT, MAX_LONG, Basis
+from resledger.projections.fold.fixed_point import is_measured, is_saturated, scale
+from resledger.schemas.events import Basis
 
 Variants = Iterable[list[Effect]]
 Predictor = Callable[[Scene], Variants]
@@ -84,18 +85,27 @@ def first_size(scene: Scene) -> Variants:
 def other_unit(scene: Scene) -> Iterator[list[Effect]]:
     changed = [name for name, amount in scene.target.items() if amount]
     for resource in changed if len(changed) == 1 else ():
+        unit = 1 if scene.target[resource] % scale(resource) else scale(resource)
         for kinds in ("start",), ("end",), ("resize",), ("start", "end", "resize"):
             moves = [
                 (one, one.amounts.get(resource, 0)) for one in scene.moves if one.kind in kinds
             ]
             for times, per in _RATIOS if moves else ():
                 yield [
-                    Effect(
-                        move.event, move.job, {resource: (scaled - abs(n)) * (1 if n > 0 else -1)}
-                    )
+                    Effect(move.event, move.job, {resource: error})
                     for move, n in moves
-                    if (scaled := abs(n) * times // per) and (scaled >= 1000 or not n * times % per)
+                    if (error := _scaling_error(n, times, per, unit))
                 ]
+
+
+def _scaling_error(amount: int, times: int, per: int, unit: int) -> int:
+    """For a scheduler that counts in whole `unit`s, if the amount is one that it could have."""
+    unit = 1 if amount % unit else unit
+    count = abs(amount) // unit
+    scaled = count * times // per
+    if not scaled or (scaled < 1000 and count * times % per):
+        return 0
+    return (scaled - count) * unit * (1 if amount > 0 else -1)
 
 
 def ticks_while_frozen(scene: Scene) -> Iterator[list[Effect]]:
@@ -138,7 +148,7 @@ def _unguarded(
             sizes = change.after.charged if change.after else {}
             held.update({(change.job, resource): 0 for resource in sizes})
         for one in entry.samples:
-            if one.reserved is not None and 0 <= one.after <= MAX_AMOUNT:
+            if one.reserved is not None and is_measured(one.resource, one.after):
                 previous = held.get((one.job, one.resource), one.before)
                 held[one.job, one.resource] = one.after
                 if growth := max(one.reserved, one.after) - max(one.reserved, previous):
@@ -151,10 +161,10 @@ def sentinels(scene: Scene) -> Iterator[list[Effect]]:
         (point(entry), sample)
         for entry in scene.entries
         for sample in entry.samples
-        if sample.reserved is not None and not 0 <= sample.after <= MAX_AMOUNT
+        if sample.reserved is not None and not is_measured(sample.resource, sample.after)
     ]
     added = [Effect(event, one.job, {one.resource: one.after}) for event, one in found]
-    saturated = [name for name in scene.target if scene.reading.reported[name] == MAX_LONG]
+    saturated = [name for name in scene.target if is_saturated(name, scene.reading.reported[name])]
     if not saturated:
         yield added
         yield [Effect(at, one.job, {one.resource: one.after - one.before}) for at, one in found]

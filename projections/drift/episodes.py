@@ -19,6 +19,7 @@ from resledger.projections.drift.state import (
 )
 from resledger.projections.drift.timing import APART, NEAR
 from resledger.projections.fold.facts import NEVER
+from resledger.projections.fold.fixed_point import exact
 from resledger.schemas.rows import Cause, Episode, EventRef, Explanation, Step
 from resledger.schemas.times import as_datetime
 
@@ -71,7 +72,7 @@ def episode_row(
         as_datetime(run.first_seen),
         as_datetime(run.last_seen),
         None if resolved_at is None else as_datetime(resolved_at),
-        run.peak,
+        exact(series.resource, run.peak),
         run.reports,
         *share(steps, run.is_drift),
         sum(fit.count for some in fits for fit in some),
@@ -178,7 +179,7 @@ def _step(change: Change, fits: list[Fit], resource: str, partition: int) -> Ste
     )
     return Step(
         as_datetime(change.at),
-        change.amounts[resource],
+        exact(resource, change.amounts[resource]),
         cause,
         tuple(filter(None, dict.fromkeys(jobs))),
         _ref(events.pop(), partition) if len(events) == 1 else None,

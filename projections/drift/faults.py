@@ -9,9 +9,9 @@ from typing import Final, NamedTuple
 from msgspec.structs import replace
 
 from resledger.projections.drift.episodes import Shared, share
-from resledger.projections.drift.journal import Amounts
 from resledger.projections.drift.mistakes import HARMLESS, UNEXPLAINED, WRONG_WORKER
 from resledger.projections.drift.timing import NEAR
+from resledger.schemas.amounts import Amount
 from resledger.schemas.events import Basis
 from resledger.schemas.rows import Episode, Explanation, Step
 
@@ -19,6 +19,7 @@ _NEAR: Final = timedelta(microseconds=NEAR)
 _MISSED: Final = ("missed-charge", "missed-release")
 _MOST_RIVALS: Final = 256  # Among more steps of one size, a pair could be chance.
 
+Amounts = dict[str, Amount]
 Place = tuple[str, Basis, datetime]  # Of a report.
 
 
@@ -117,11 +118,10 @@ def pair_workers(episodes: Sequence[Episode]) -> list[Episode]:
     whole, by_size = _whole_steps(episodes), defaultdict(list)
     for place, one in whole.items():
         if one.step.cause != HARMLESS:
-            by_size[place[1], frozenset(one.amounts.items())].append(place)
+            by_size[place[1], _size(one.amounts, 1)].append(place)
     mirrors: dict[Place, set[Place]] = defaultdict(set)
     for place, (_, amounts, step) in whole.items():
-        opposite = frozenset((name, -by) for name, by in amounts.items())
-        rivals = by_size.get((place[1], opposite), [])
+        rivals = by_size.get((place[1], _size(amounts, -1)), [])
         for rival in rivals if step.cause in _MISSED and len(rivals) <= _MOST_RIVALS else ():
             other = whole[rival].step
             if rival[0] != place[0] and _overlap(step, other):
@@ -147,6 +147,11 @@ def pair_workers(episodes: Sequence[Episode]) -> list[Episode]:
         ):
             blamed[place] = blamed[mirror] = _either(missed, whole[mirror].step)
     return [_reblamed(one, blamed) for one in episodes]
+
+
+def _size(amounts: Amounts, sign: int) -> frozenset[tuple[str, int]]:
+    """In thousandths, since each worker's figure has a residue of its own."""
+    return frozenset((name, round(sign * by * 1000)) for name, by in amounts.items())
 
 
 def _either(missed: Step, other: Step) -> Step:

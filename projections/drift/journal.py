@@ -4,16 +4,18 @@ The ledger keeps only the present. To ask what a scheduler would show had it see
 little earlier or later, or had it mishandled one, drift needs each event's effect.
 """
 
+from fractions import Fraction
 from typing import Final
 
 from msgspec import Struct
 
 from resledger.projections.fold.facts import NEVER
+from resledger.projections.fold.fixed_point import scale
 from resledger.projections.fold.log_point import LogPoint
 from resledger.schemas.events import Basis
 from resledger.schemas.rows import Victim
 
-Amounts = dict[str, int]
+Amounts = dict[str, int]  # In fixed point, like all of drift's figures.
 
 _UNMISTAKABLE_BITS: Final = 8
 
@@ -116,8 +118,15 @@ class Journal(Struct, gc=False, omit_defaults=True):
 
 
 def significant_bits(amounts: Amounts) -> int:
-    """4 GiB is as round a number as 1 CPU, and 5,437 MiB has 13 bits."""
-    return sum((abs(n) // (n & -n)).bit_length() for n in amounts.values() if n)
+    """4 GiB is as round a number as 1 CPU, and 5,437 MiB has 13 bits. A third is round too."""
+    counts = [_numerator(abs(n), scale(resource)) for resource, n in amounts.items()]
+    return sum((n // (n & -n)).bit_length() for n in counts if n)
+
+
+def _numerator(amount: int, whole: int) -> int:
+    if amount % whole == 0:
+        return amount // whole
+    return Fraction(amount, whole).limit_denominator(1000).numerator
 
 
 def is_unmistakable(amounts: Amounts) -> bool:

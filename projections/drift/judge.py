@@ -8,6 +8,7 @@ from typing import Final, NamedTuple, final
 
 from resledger.projections.drift import doubts, timing
 from resledger.projections.drift.journal import Amounts, Entry, Journal, Thaw
+from resledger.projections.drift.residue import is_residue, tolerance, without_residue
 from resledger.projections.drift.state import Reading, Series, Shift, Timing
 from resledger.projections.drift.timing import Tried
 from resledger.projections.drift.window import Window
@@ -95,7 +96,8 @@ class Case:
     def slack(self, resource: str) -> tuple[int, int]:
         if resource not in self._slack:
             basis, at = self.reading.basis, self._anchor.at
-            self._slack[resource] = doubts.slack(self.journal, basis, resource, at, self.near)
+            low, high = doubts.slack(self.journal, basis, resource, at, self.near)
+            self._slack[resource] = low - tolerance(resource), high + tolerance(resource)
         return self._slack[resource]
 
     def equals(self, differences: Amounts, residual: Amounts) -> bool:
@@ -131,7 +133,9 @@ class Case:
         if resource not in self.reading.differences:
             return False
         rest = self.reading.differences[resource] - residual
-        return not self.window(resource).allows(rest, rest)
+        return not self.window(resource).allows(
+            rest - tolerance(resource), rest + tolerance(resource)
+        )
 
     def allows_all(self, residual: Amounts) -> bool:
         return all(self.allows(one, residual.get(one, 0)) for one in self.reading.differences)
@@ -169,7 +173,7 @@ class Case:
             if any(effects.values()):
                 moving.append(entry)
                 rest = {name: by + sign * effects[name] for name, by in rest.items()}
-                if not any(rest.values()):
+                if not any(without_residue(rest).values()):
                     return moving
         return None
 
@@ -182,7 +186,7 @@ class Case:
                 break
             if entry.offset < reading.offset:
                 rest += effect(entry, reading.basis, series.resource)
-                if rest == 0:
+                if is_residue(series.resource, rest):
                     return True
         return False
 
@@ -190,7 +194,9 @@ class Case:
         """The differences, had the ledger taken the events by their dates, some of them shifted."""
         seen = self._dates.seen(types, shift)
         differences = self.reading.differences
-        return {name: by - self.window(name).figure(seen) for name, by in differences.items()}
+        return without_residue(
+            {name: by - self.window(name).figure(seen) for name, by in differences.items()}
+        )
 
     def agrees_under(self, shift: Shift) -> bool:
         """A quick test, which adds up the few entries that the shift moves across the report."""
@@ -202,7 +208,7 @@ class Case:
             for one in moved:
                 by = effect(one, reading.basis, name)
                 rest += by if one.offset < offset else -by
-            if rest:
+            if not is_residue(name, rest):
                 return False
         return True
 
@@ -269,7 +275,7 @@ class Case:
             Window(entries, point.offset, "charged", resource).bounds(),
             doubts.slack(self.journal, "charged", resource, point.at, self.near),
         )
-        return sum([max(-low, high) for low, high in spans])
+        return sum([max(-low, high) for low, high in spans]) + tolerance(resource)
 
 
 def _is_edge(entry: Entry) -> bool:
@@ -306,12 +312,11 @@ def _while_frozen(case: Case, series: list[Series], previous: Amounts) -> Judgem
     """The first report settles what the scheduler froze at. After that the figure must not move."""
     differences = case.reading.differences
     if all(is_deep_in_freeze(case, one) for one in series):
-        return Judgement(
-            {
-                one.resource: one.residual + differences[one.resource] - one.difference
-                for one in series
-            }
-        )
+        moved = {
+            one.resource: one.residual + differences[one.resource] - one.difference
+            for one in series
+        }
+        return Judgement(without_residue(moved))
     if differences == previous:
         return Judgement(previous, stands=not case.equals(differences, {}))
     return _plausible(case, previous) or Judgement(case.beyond_doubt(differences, previous))

@@ -17,6 +17,7 @@ from resledger.projections.drift.journal import (
 )
 from resledger.projections.fold.arithmetic import minus, total
 from resledger.projections.fold.facts import NEVER, Hold, Job, Worker
+from resledger.projections.fold.fixed_point import fixed
 from resledger.projections.fold.log_point import LogPoint
 from resledger.projections.fold.pool import Pool
 from resledger.projections.fold.rules import ChargeListener, Refusal
@@ -147,7 +148,7 @@ class Recorder(ChargeListener):
         if refusal:
             for resource, samples in event.usage.items():
                 for name, sample in samples.items():
-                    self.ignore_sample(name, resource, sample, refusal)
+                    self.ignore_sample(name, resource, fixed(resource, sample), refusal)
         elif journal.resampled == NEVER:
             journal.resampled = offset
         if not self._samples:

@@ -10,6 +10,7 @@ from resledger.projections.drift.judge import effect
 from resledger.projections.drift.state import EventPoint, Reading
 from resledger.projections.fold.arithmetic import minus
 from resledger.projections.fold.facts import Worker
+from resledger.projections.fold.fixed_point import may_be_rounded
 from resledger.schemas.events import Basis
 from resledger.schemas.rows import Cause
 
@@ -68,6 +69,12 @@ class Scene:
                 ]
             moves += self._moves(entry)
         return moves
+
+    @cached_property
+    def is_rounded(self) -> bool:
+        """Then the right sum may miss the target by a little."""
+        sizes = [self.target, *(size for one in self.moves for size in (one.before, one.after))]
+        return any(may_be_rounded(name, n) for size in sizes for name, n in size.items())
 
     def freeze_before(self, entry: Entry) -> list[Entry]:
         """The entries of the freeze that goes on until just before this one."""

@@ -15,6 +15,7 @@ from resledger.projections.drift.mistakes import HARMLESS
 from resledger.projections.drift.state import Reading, Run, Series
 from resledger.projections.drift.timing import timing_row
 from resledger.projections.drift.withheld import withheld_rows
+from resledger.projections.fold.fixed_point import exact
 from resledger.schemas.events import PoolReported
 from resledger.schemas.rows import Episode, ReportRow, TimingRow, UnconfirmedRun, WithheldRow
 from resledger.schemas.times import END_OF_TIME, as_datetime, micros
@@ -123,7 +124,8 @@ class Tally:
         if episode is None:
             span = as_datetime(run.first_seen), as_datetime(run.last_seen)
             key = worker, series.resource, series.basis
-            self._unconfirmed(UnconfirmedRun(*key, *span, run.peak, run.reports))
+            peak = exact(series.resource, run.peak)
+            self._unconfirmed(UnconfirmedRun(*key, *span, peak, run.reports))
         elif self.scope.meets(episode):
             self.episodes[key_of(episode)] = episode
             if run.evidence_lost:
@@ -170,14 +172,14 @@ def conclude(tally: Tally, rejected: int) -> Audit:
     paired = pair_workers(list(tally.episodes.values()))
     episodes = [one for one in paired if scope.resource in (None, one.resource)]
     for one in episodes:
-        sizes[one.resource].append(-abs(one.peak))
+        sizes[one.resource].append(min(one.peak, -one.peak))
     for some in sizes.values():
         some.sort()
     episodes.sort(
         key=lambda one: (
             one.cause == HARMLESS,
             one.resolved_at is not None,
-            bisect_left(sizes[one.resource], -abs(one.peak)) / len(sizes[one.resource]),
+            bisect_left(sizes[one.resource], min(one.peak, -one.peak)) / len(sizes[one.resource]),
             *(one.first_seen, one.worker, one.resource, one.basis),
         ),
     )

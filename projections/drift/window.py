@@ -11,7 +11,8 @@ from operator import attrgetter
 from typing import Final, final, get_args
 
 from resledger.projections.drift.journal import Entry
-from resledger.schemas.events import MAX_AMOUNT, Basis
+from resledger.projections.fold.fixed_point import is_measured
+from resledger.schemas.events import Basis
 
 _ENDED: Final = -1
 _FIGURES: Final = {basis: attrgetter(basis) for basis in get_args(Basis)}
@@ -169,7 +170,7 @@ def _add_samples(
     for sample in entry.samples:
         if sample.resource != resource or (only is not None and sample.job not in only):
             continue
-        if 0 <= sample.after <= MAX_AMOUNT:
+        if is_measured(resource, sample.after):
             track = tracks.get(sample.job)
             if track is None:
                 reserved = _ENDED if sample.reserved is None else sample.reserved

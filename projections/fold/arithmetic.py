@@ -6,6 +6,7 @@ from typing import TypeVar, final
 from mypy_extensions import mypyc_attr
 
 from resledger.projections.fold.facts import Job, Worker
+from resledger.projections.fold.fixed_point import may_be_rounded
 
 T = TypeVar("T")
 
@@ -90,9 +91,28 @@ def on_loan(worker: Worker) -> dict[str, int]:
     for job in [job for job in worker.jobs.values() if not job.suspended] + suspended:
         for resource, devices in (job.devices or {}).items():
             if job.suspended:
-                add(lent, resource, sum([(resource, one) in held for one in devices]))
+                shared = sum([(resource, one) in held for one in devices])
+                add(lent, resource, shared * job.share(resource))
             held.update([(resource, one) for one in devices])
     return lent
+
+
+def rounding_error(worker: Worker, resource: str) -> int:
+    """The most that its sum can be off by. Six jobs of a sixth each come to 1.000002."""
+    rounded = 0
+    for job in worker.jobs.values():
+        hold = job.find(resource)
+        if hold is not None and (
+            may_be_rounded(resource, hold.reservation()) or may_be_rounded(resource, hold.charge())
+        ):
+            rounded += 1
+    return (rounded + 1) // 2
+
+
+def exceeds(worker: Worker, resource: str, amount: int, limit: int) -> bool:
+    """Whether a sum over the worker's jobs does, by more than rounding accounts for."""
+    excess = amount - limit
+    return excess > 0 and (excess > len(worker.jobs) or excess > rounding_error(worker, resource))
 
 
 def add(totals: dict[T, int], key: T, amount: int) -> None:

@@ -1,16 +1,19 @@
 """What the log says about a worker and its jobs. No total is kept here: see `pool`.
 
-There are millions of jobs, so they are plain classes, which compile to C structs.
+Amounts are in `fixed_point`. There are millions of jobs, so they are plain classes, which compile
+to C structs.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from sys import intern
-from typing import Final, final
+from typing import Final, cast, final
 
 from mypy_extensions import mypyc_attr
 
+from resledger.projections.fold.fixed_point import fixed, scale
 from resledger.projections.fold.log_point import LogPoint, Loss
+from resledger.schemas.amounts import Amount
 from resledger.schemas.events import MAX_RESOURCES, Kind, Status
 
 NEVER: Final = -1  # Before every event.
@@ -124,14 +127,22 @@ class Job:
                 return hold
         return None
 
-    def reserve(self, amounts: dict[str, int]) -> None:
-        """Replace the reservation, and keep the samples that there is room for."""
-        holds = [Hold(name, amount, self.sample(name)) for name, amount in amounts.items()]
+    def reserve(self, stated: Mapping[str, Amount]) -> None:
+        """Replace the reservation by an event's, and keep the samples that there is room for."""
+        amounts = cast("dict[str, Amount]", stated)  # Compiled, a dict is read far more quickly.
+        holds = [Hold(name, fixed(name, n), self.sample(name)) for name, n in amounts.items()]
         for hold in self.holds:
             if hold.sample != ABSENT and hold.resource not in amounts:
                 holds.append(Hold(hold.resource, ABSENT, hold.sample))
         del holds[MAX_RESOURCES:]
         self.holds = tuple(holds)
+
+    def share(self, resource: str) -> int:
+        """How much it holds of each of its devices: all, unless it reserves a fraction."""
+        hold, whole = self.find(resource), scale(resource)
+        if hold is None or hold.reservation() % whole == 0 or not self.devices:
+            return whole
+        return min(whole, hold.reserved // max(1, len(self.devices.get(resource, ()))))
 
     def label(
         self,
@@ -212,9 +223,14 @@ class Worker:
         return self.frozen_since is not None
 
     @property
+    def is_machine(self) -> bool:
+        """Any other pool is a counter, whose jobs some machine has too."""
+        return self.kind == "machine"
+
+    @property
     def listed(self) -> bool:
         return self.status != "REMOVED" or bool(self.jobs)
 
     @property
-    def offered(self) -> Mapping[str, int]:
+    def offered(self) -> dict[str, int]:
         return {} if self.status == "REMOVED" else self.capacity

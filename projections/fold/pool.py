@@ -3,8 +3,9 @@
 from collections import Counter
 from typing import final
 
-from resledger.projections.fold.arithmetic import Sums, add, minus, on_loan, sum_jobs
+from resledger.projections.fold.arithmetic import Sums, add, exceeds, minus, on_loan, sum_jobs
 from resledger.projections.fold.facts import Hold, Job, Worker
+from resledger.projections.fold.fixed_point import scale
 from resledger.projections.fold.rules import ChargeListener
 from resledger.schemas.events import Basis
 
@@ -98,7 +99,9 @@ class Pool(ChargeListener):
     def is_overloaded(self, resource: str) -> bool:
         """What is only ever sampled, and never declared or reserved, has no limit."""
         both, capacity = self._sums.by_resource.get(resource), self.worker.capacity
-        if both is None or both.charged <= capacity.get(resource, 0):
+        if both is None or not exceeds(
+            self.worker, resource, both.charged, capacity.get(resource, 0)
+        ):
             return False
         return both.reserved != 0 or resource in capacity
 
@@ -107,7 +110,8 @@ class Pool(ChargeListener):
         holders, amounts = self.count_devices(), job.reserved
         for resource, devices in _shareable(job).items():
             if devices and resource in amounts:
-                amounts[resource] = sum(holders.get((resource, one), 1) == 1 for one in devices)
+                alone = sum(holders.get((resource, one), 1) == 1 for one in devices)
+                amounts[resource] = alone * scale(resource)
         return amounts
 
     def count_devices(self) -> dict[tuple[str, str], int]:
@@ -124,7 +128,8 @@ class Pool(ChargeListener):
             for device in devices or ():
                 held = (resource, device) in holders
                 add(holders, (resource, device), sign)
-                add(self._distinct, resource, ((resource, device) in holders) - held)
+                more = ((resource, device) in holders) - held
+                add(self._distinct, resource, more * scale(resource))
             if not devices:
                 add(self._distinct, resource, sign * amount)
 

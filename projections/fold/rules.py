@@ -11,12 +11,13 @@ What a rule keeps from an event it copies, so the two never share anything mutab
 
 from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import Any, Final
+from typing import Any, Final, cast
 
 from resledger.projections.fold.facts import ABSENT, NEVER, Hold, Job, Worker
+from resledger.projections.fold.fixed_point import fixed, fixed_all, is_measured
 from resledger.projections.fold.log_point import LogPoint, Loss
+from resledger.schemas.amounts import Amount
 from resledger.schemas.events import (
-    MAX_AMOUNT,
     JobAccounted,
     JobFinished,
     JobResized,
@@ -86,7 +87,7 @@ def _declare(worker: Worker, event: WorkerDeclared, listener: ChargeListener) ->
     if event.at < worker.declared_at:
         return "stale-declaration"
     worker.declared_at, worker.kind = event.at, event.kind
-    worker.capacity = dict(event.capacity)
+    worker.capacity = fixed_all(event.capacity)
     if worker.declared is None or worker.devices != (event.devices or {}):
         worker.devices, worker.declared = (
             dict(event.devices or {}),
@@ -171,10 +172,10 @@ def _tick(worker: Worker, event: Rusage, listener: ChargeListener) -> Refusal:
     if worker.frozen_since is not None:
         return "skipped-tick-frozen"
     at = event.at
-    for resource, samples in event.usage.items():
-        for name, sample in samples.items():
-            job = worker.jobs.get(name)
-            if not 0 <= sample <= MAX_AMOUNT:
+    for resource, samples in cast("dict[str, dict[str, Amount]]", event.usage).items():
+        for name, amount in samples.items():
+            job, sample = worker.jobs.get(name), fixed(resource, amount)
+            if not is_measured(resource, sample):
                 listener.ignore_sample(name, resource, sample, "ignored-sample-not-measured")
             elif job is None:
                 listener.ignore_sample(name, resource, sample, "ignored-sample-untracked")
@@ -274,7 +275,7 @@ def _reserve(
     job.set_suspended(stated.suspended, at)
     billed = stated.billed
     if billed is not None:
-        job.billed = billed.copy()
+        job.billed = fixed_all(billed)
     devices = stated.devices
     if devices is not None and devices != job.devices:
         job.devices = devices.copy()

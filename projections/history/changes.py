@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Final
 
 from resledger.projections.fold.facts import Worker
+from resledger.projections.fold.fixed_point import exact_all
 from resledger.projections.fold.topology import Topology, describe_order, subject
 from resledger.projections.fold.tracker import FactTracker
 from resledger.schemas import hosts
@@ -67,7 +68,9 @@ class ChangeLog:
         key, aspects = ("worker", event.worker), None
         if worker.declared and worker.status != "REMOVED":
             aspects = _devices(worker.devices.items())
-            aspects |= {name: amount(name, size) for name, size in worker.capacity.items()}
+            aspects |= {
+                name: amount(name, size) for name, size in exact_all(worker.capacity).items()
+            }
         self._compare(event.at, key, aspects)
         status, last = (worker.status, worker.reason), self._statuses.get(event.worker, _WORKING)
         if worker.status == "REMOVED":

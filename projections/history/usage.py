@@ -18,6 +18,7 @@ from msgspec.structs import replace
 
 from resledger.projections.fold.clock import cluster_time
 from resledger.projections.fold.facts import NEVER, Job, Worker
+from resledger.projections.fold.fixed_point import scale
 from resledger.projections.fold.tracker import FactTracker
 from resledger.schemas.errors import BadInput
 from resledger.schemas.events import (
@@ -221,10 +222,8 @@ def _is_removal(event: WorkerEvent) -> bool:
 
 def _seconds(sums: Mapping[str, int]) -> dict[str, int | Decimal]:
     """Exact: built from digits, because Decimal's arithmetic rounds."""
+    parts = {name: divmod(n * 10**6 // scale(name), 10**12) for name, n in sums.items() if n}
     return {
-        resource: Decimal(f"{count // SECOND}.{count % SECOND:06}".rstrip("0"))
-        if count % SECOND
-        else count // SECOND
-        for resource, count in sorted(sums.items())
-        if count
+        resource: Decimal(f"{whole}.{rest:012}".rstrip("0")) if rest else whole
+        for resource, (whole, rest) in sorted(parts.items())
     }

@@ -11,6 +11,7 @@ from resledger.projections.drift.detector import Drift
 from resledger.projections.fold import rules, serialize
 from resledger.projections.fold.arithmetic import minus
 from resledger.projections.fold.facts import NEVER, Worker
+from resledger.projections.fold.fixed_point import exact_all
 from resledger.projections.fold.log_point import LogPoint
 from resledger.projections.fold.pool import Pool
 from resledger.projections.fold.rebuild import Rebuild, RebuiltWorker
@@ -166,7 +167,7 @@ def _describe(pool: Pool, rebuilt: RebuiltWorker) -> tuple[str, list[str], str]:
 
 
 def _errors(figure: str, differences: dict[str, int]) -> list[str]:
-    return [f"{figure} {name} was off by {by:+}" for name, by in sorted(differences.items())]
+    return [f"{figure} {name} was off by {by:+}" for name, by in exact_all(differences).items()]
 
 
 def fold_batch(part: Shard | Topology, batch: EventBatch) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+from resledger.projections.fold.fixed_point import fixed
 from resledger.projections.fold.topology import Definitions
 from resledger.schemas.events import Devices, ReservationDefined
 
@@ -58,7 +59,7 @@ class Admission:
             parts = {}
             for part in one.parts or ():
                 devices = _places(part.devices)
-                unnamed = {of: n for of, n in part.amounts.items() if of not in devices}
+                unnamed = {of: fixed(of, n) for of, n in part.amounts.items() if of not in devices}
                 parts[part.worker] = usual._replace(whole=False, devices=devices, unnamed=unnamed)
             self._indexed[name] = usual, parts
         return self._indexed[name]

@@ -7,12 +7,14 @@ from typing import Any, Final
 
 from msgspec import Struct
 
-from resledger.projections.fold.arithmetic import by_name, minus, sum_by_account, total
+from resledger.projections.fold.arithmetic import minus, sum_by_account, total
+from resledger.projections.fold.fixed_point import exact_all
 from resledger.projections.fold.pool import Pool
 from resledger.projections.fold.topology import Topology
 from resledger.projections.shard.shard import Shard
 from resledger.projections.tables.admission import admission
 from resledger.projections.tables.query import Query, Table
+from resledger.schemas.amounts import Amount
 from resledger.schemas.rows import AccountRow, PartitionRow
 
 
@@ -61,12 +63,16 @@ def _groups(shard: Shard, query: Query[Any], topology: Topology) -> Iterator[Wor
 
 
 def _sum(partials: Iterable[WorkerGroup | AccountPartial], figure: str) -> dict[str, int]:
-    return by_name(total(getattr(partial, figure) for partial in partials))
+    return total(getattr(partial, figure) for partial in partials)
 
 
-def _free(groups: list[WorkerGroup]) -> dict[str, int]:
+def _exact_sum(partials: Iterable[WorkerGroup | AccountPartial], figure: str) -> dict[str, Amount]:
+    return exact_all(_sum(partials, figure))
+
+
+def _free(groups: list[WorkerGroup]) -> dict[str, Amount]:
     """Every resource that has capacity is shown, so that a full one reads 0."""
-    return by_name(dict.fromkeys(_sum(groups, "capacity"), 0) | _sum(groups, "free"))
+    return exact_all(dict.fromkeys(_sum(groups, "capacity"), 0) | _sum(groups, "free"))
 
 
 def _by_partition(groups: Iterable[WorkerGroup]) -> dict[str, list[WorkerGroup]]:
@@ -90,11 +96,11 @@ def _merge_partitions(
             workers=known,
             unknown_workers=len(set(partition.workers)) - known,
             frozen_workers=sum(group.frozen_workers for group in mine),
-            capacity=_sum(mine, "capacity"),
-            in_use=_sum(mine, "in_use"),
+            capacity=_exact_sum(mine, "capacity"),
+            in_use=_exact_sum(mine, "in_use"),
             free=_free(mine),
-            frozen=_sum(mine, "frozen"),
-            frozen_capacity=_sum(mine, "frozen_capacity"),
+            frozen=_exact_sum(mine, "frozen"),
+            frozen_capacity=_exact_sum(mine, "frozen_capacity"),
             state=partition.state or "UP",
             denied_accounts=_names(partition.denied_accounts),
         )
@@ -151,10 +157,10 @@ def _merge_accounts(
         yield AccountRow(
             account=account,
             jobs=len(set[str]().union(*(part.jobs for part in parts))),
-            reserved=_sum(parts, "reserved"),
-            in_use=_sum(parts, "in_use"),
-            frozen=_sum(parts, "frozen"),
-            capacity=_sum(usable, "capacity"),
+            reserved=_exact_sum(parts, "reserved"),
+            in_use=_exact_sum(parts, "in_use"),
+            frozen=_exact_sum(parts, "frozen"),
+            capacity=_exact_sum(usable, "capacity"),
             free=_free(usable),
             parent=topology.defined.parents.get(account or ""),
         )

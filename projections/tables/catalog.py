@@ -11,6 +11,7 @@ from resledger.projections.drift.timing import timing_row
 from resledger.projections.drift.withheld import withheld_rows
 from resledger.projections.fold.arithmetic import by_name
 from resledger.projections.fold.facts import NEVER
+from resledger.projections.fold.fixed_point import exact, exact_all
 from resledger.projections.fold.pool import Pool
 from resledger.projections.fold.topology import Topology
 from resledger.projections.shard.shard import Shard
@@ -37,9 +38,9 @@ def pool_row(name: str, pool: Pool) -> PoolRow:
         name,
         worker.status,
         worker.frozen,
-        by_name(pool.in_use),
-        by_name(pool.reserved),
-        by_name(worker.offered),
+        exact_all(pool.in_use),
+        exact_all(pool.reserved),
+        exact_all(worker.offered),
         len(worker.jobs),
         None if worker.frozen_since is None else as_datetime(worker.frozen_since.at),
         worker.reason,
@@ -63,9 +64,9 @@ def _jobs(shard: Shard, query: Query[JobRow], topology: Topology) -> Iterator[Jo
                 job.user,
                 job.partition,
                 None if job.started_at == NEVER else as_datetime(job.started_at),
-                by_name(job.reserved),
-                by_name(job.samples),
-                by_name(job.charge()),
+                exact_all(job.reserved),
+                exact_all(job.samples),
+                exact_all(job.charge()),
                 by_name(job.devices or {}),
                 job.qos,
                 job.alias,
@@ -105,8 +106,8 @@ def _reports(shard: Shard, query: Query[ReportRow], topology: Topology) -> Itera
             series.resource,
             series.basis,
             as_datetime(series.reported_at),
-            series.reported,
-            series.ledger,
+            exact(series.resource, series.reported),
+            exact(series.resource, series.ledger),
             series.reports,
             series.unconfirmed + bool(series.run and not series.run.is_episode),
         )

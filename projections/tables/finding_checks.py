@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Final, NamedTuple
 
+from resledger.projections.fold.arithmetic import exceeds
 from resledger.projections.fold.facts import Worker
+from resledger.projections.fold.fixed_point import exact, scale
 from resledger.projections.fold.log_point import LogPoint
 from resledger.projections.fold.pool import Pool
 from resledger.projections.fold.topology import Reordering
@@ -63,7 +65,7 @@ def _devices(worker: Worker, holders: Holders) -> Iterator[Condition]:
         for device, jobs in by_device.items():
             places = sorted(worker.jobs[job].placed for job in jobs)
             running = [job for job in jobs if not worker.jobs[job].suspended]
-            if len(running) > 1:
+            if len(running) > 1 and _is_overbooked(worker, resource, running):
                 since = sorted(worker.jobs[job].placed for job in running)[1]
                 detail = f"{len(running)} jobs hold {resource} {device}"
                 yield Condition("device-shared", since, running, detail)
@@ -72,6 +74,12 @@ def _devices(worker: Worker, holders: Holders) -> Iterator[Condition]:
                 yield Condition(
                     "device-undeclared", since, jobs, f"{resource} {device} is not declared"
                 )
+
+
+def _is_overbooked(worker: Worker, resource: str, holders: list[str]) -> bool:
+    """Jobs that reserve fractions may share a device, until those add up to more than one."""
+    shares = sum([worker.jobs[name].share(resource) for name in holders])
+    return exceeds(worker, resource, shares, scale(resource))
 
 
 def _over_capacity(pool: Pool, overloads: Mapping[str, LogPoint]) -> Iterator[Condition]:
@@ -85,9 +93,10 @@ def _over_capacity(pool: Pool, overloads: Mapping[str, LogPoint]) -> Iterator[Co
     taken = pool.taken
     for resource, since in overloads.items():
         used, capacity = taken.get(resource, 0), pool.worker.capacity.get(resource, 0)
-        if used <= capacity:
+        if not exceeds(pool.worker, resource, used, capacity):
             continue
-        detail = f"{resource} in use is {amount(resource, used)} of {amount(resource, capacity)}"
+        sizes = [amount(resource, exact(resource, one)) for one in (used, capacity)]
+        detail = f"{resource} in use is {sizes[0]} of {sizes[1]}"
         yield Condition("over-capacity", since, users[resource], detail)
 
 

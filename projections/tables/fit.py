@@ -8,22 +8,26 @@ from typing import Final
 
 from msgspec import Struct
 
+from resledger.projections.fold.arithmetic import exceeds
 from resledger.projections.fold.facts import Worker
+from resledger.projections.fold.fixed_point import exact, fixed, may_be_rounded, scale
 from resledger.projections.fold.pool import Pool
 from resledger.projections.fold.topology import Topology
 from resledger.projections.shard.shard import Shard
 from resledger.projections.tables.admission import Admission, Reservation, admission
 from resledger.projections.tables.query import Query, Table
-from resledger.schemas.amounts import amount, parse_amount
+from resledger.schemas.amounts import OF_BYTES, Amount, amount, parse_amount, parse_whole
 from resledger.schemas.errors import BadInput
 from resledger.schemas.events import PartitionDefined
 from resledger.schemas.rows import FitRow
 from resledger.schemas.times import SECOND, duration, rfc3339
 
 _RESOURCE: Final = "([^,= ](?:[^,=]*[^,= ])?)"
-# A bare "m" is Kubernetes' thousandths as often as it is megabytes, so it is refused.
-_UNIT: Final = "([KMGTPEkgtpe]|[KMGTPEkmgtpe](?:[Ii]|[Ii]?[Bb])|[Bb])"
-_ONE_NEED: Final = rf" *{_RESOURCE} *= *\+?([0-9]{{1,40}}(?:\.[0-9]{{1,20}})?) ?{_UNIT}? *"
+_NOT_MILLIBYTES: Final = f"(?![^,=]*(?:{OF_BYTES})[^,=]*=[^,]*m *(?:,|$))"
+_UNIT: Final = "([KMGTPEkmgtpe]|[KMGTPEkmgtpe](?:[Ii]|[Ii]?[Bb])|[Bb])"
+_ONE_NEED: Final = (
+    rf"{_NOT_MILLIBYTES} *{_RESOURCE} *= *\+?([0-9]{{1,40}}(?:\.[0-9]{{1,20}})?) ?{_UNIT}? *"
+)
 # What `parse_need` takes, as patterns for a JSON Schema: the first, unless it has the second.
 NEED: Final = f"{_ONE_NEED}(?:,{_ONE_NEED})*"
 REPEATED_NEED: Final = rf"(?:^|,) *{_RESOURCE} *=(?:[^,]*,)+ *\1 *="
@@ -32,7 +36,7 @@ REPEATED_NEED: Final = rf"(?:^|,) *{_RESOURCE} *=(?:[^,]*,)+ *\1 *="
 class FitRequest(Struct, frozen=True):
     account: str
     partition: str
-    need: dict[str, int]
+    need: dict[str, Amount]
     at: int | None  # Decides which reservations hold. None is the moment of a replay.
     seconds: int | None = None  # The job's time limit. None is the partition's default.
 
@@ -41,16 +45,20 @@ class NoSuchPartition(BadInput):
     pass
 
 
-def parse_need(text: str) -> dict[str, int]:
-    """A fraction is rounded up, since what is free is always whole."""
-    need = {}
+def parse_need(text: str) -> dict[str, Amount]:
+    """Each is read as in an event, but `mem` is rounded up to a whole byte."""
+    need: dict[str, Amount] = {}
     for part in text.split(","):
         if not (match := re.fullmatch(_ONE_NEED, part)) or match[1] in need:
             raise BadInput(
-                f"{text!r:.60} is not a need such as cpu=8,mem=16G, "
+                f"{text!r:.60} is not a need such as cpu=250m,gpu=0.5,mem=16G, "
                 "with each resource once and no amount negative"
             )
-        need[match[1]] = math.ceil(Fraction(match[2]) * parse_amount(f"1{match[3] or ''}"))
+        resource, number, unit = match.groups("")
+        if resource == "mem":
+            need[resource] = math.ceil(Fraction(number) * parse_whole(f"1{unit}"))
+        else:
+            need[resource] = parse_amount(number + unit, resource)
     return need
 
 
@@ -100,14 +108,14 @@ def _obstacles(
     for resource, needed in request.need.items():
         holding = [r for r in reservations if r.devices.get(resource) or r.unnamed.get(resource)]
         named = [one.devices[resource].keys() for one in holding if resource in one.devices]
-        idle = _idle(worker, resource, named) + sum(_unused(worker, resource, r) for r in holding)
+        idle = _idle(worker, resource, named) * scale(resource)
+        idle += sum(_unused(worker, resource, one) for one in holding)
         free = worker.offered.get(resource, 0) - taken.get(resource, 0) - idle
-        if needed and free < needed:
-            held = f", and {amount(resource, idle)} held by {', '.join(r.name for r in holding)}"
-            yield (
-                f"{resource} needs {amount(resource, needed)} and has {amount(resource, free)} free"
-                + held * bool(idle)
-            )
+        wanted = fixed(resource, needed)
+        if wanted and exceeds(worker, resource, wanted - may_be_rounded(resource, wanted), free):
+            needs, has, kept = (amount(resource, exact(resource, n)) for n in (wanted, free, idle))
+            held = f", and {kept} held by {', '.join(one.name for one in holding)}"
+            yield f"{resource} needs {needs} and has {has} free" + held * bool(idle)
 
 
 def _unused(worker: Worker, resource: str, reservation: Reservation) -> int:

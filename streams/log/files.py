@@ -2,7 +2,7 @@
 
 import codecs
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import Any, BinaryIO, Final
 
@@ -60,22 +60,28 @@ def _full_name(name: str) -> str:
     return f"{definition['namespace']}.{definition['name']}"
 
 
-def read_avro(stream: BinaryIO) -> Iterator[tuple[int, Event]]:
+def _schemas_of(records: Any) -> tuple[dict[str, avro.Schema], bool]:
+    """A file's schemas by full name, and whether they are a union."""
     known = {to_parsing_canonical_form(one.definition): one for one in avro.all_schemas().values()}
+    written = msgspec.json.decode(records.metadata["avro.schema"])
+    union, schemas = isinstance(written, list), {}
+    for branch in written if union else [written]:
+        schema = known.get(to_parsing_canonical_form(branch))
+        if schema is None or schema.name not in EVENT_TYPES:
+            raise BadInput("the file's schema is not one of resledger's event schemas")
+        schemas[_full_name(schema.name)] = schema
+    return schemas, union
+
+
+def read_avro(stream: BinaryIO) -> Iterator[tuple[int, Event]]:
     number = 1
     try:
         records: Any = fastavro.reader(stream, return_record_name=True)
-        written = msgspec.json.decode(records.metadata["avro.schema"])
-        union, kinds = isinstance(written, list), {}
         # Checked before any record is read: a foreign schema can make a few bytes take for ever.
-        for branch in written if union else [written]:
-            schema = known.get(to_parsing_canonical_form(branch))
-            if schema is None or schema.name not in EVENT_TYPES:
-                raise BadInput("the file's schema is not one of resledger's event schemas")
-            kinds[_full_name(schema.name)] = EVENT_TYPES[schema.name]
+        schemas, union = _schemas_of(records)
         for record in records:
-            name, fields = record if union else (next(iter(kinds)), record)
-            event = from_fields(kinds[name], with_times(fields, _as_micros))
+            name, fields = record if union else (next(iter(schemas)), record)
+            event = from_fields(EVENT_TYPES[schemas[name].name], with_times(fields, _as_micros))
             check_date(event, now())
             yield number, event
             number += 1
@@ -96,16 +102,18 @@ def avro_record(event: Event) -> tuple[str, Any]:
     return _full_name(TYPE_NAMES[type(event)]), msgspec.json.decode(msgspec.json.encode(event))
 
 
-def write_avro(stream: BinaryIO, records: Iterable[tuple[str, Any]]) -> None:
-    """Write what `avro_record` gave, after any events that the file already holds."""
+def write_avro(stream: BinaryIO, records: Sequence[tuple[str, Any]]) -> None:
+    """Write what `avro_record` gave, after any events that the file holds, and in their schemas."""
     schema = fastavro.parse_schema([avro.newest(kind).definition for kind in EVENT_TYPES])
     if stream.tell():
         stream.seek(0)
         try:
-            found = to_parsing_canonical_form(fastavro.reader(stream).writer_schema)
+            found, union = _schemas_of(fastavro.reader(stream))
         except Exception:
-            found = None
-        if found != to_parsing_canonical_form(schema):
+            found, union = {}, False
+        if not union or not all(
+            name in found and avro.holds(found[name], one) for name, one in records
+        ):
             raise BadInput(f"{stream.name} does not hold today's event schemas: name a new file")
         stream.seek(0, os.SEEK_END)
     fastavro.writer(stream, schema, records, codec="deflate")

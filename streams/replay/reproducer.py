@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 
 from resledger.projections.fold.facts import NEVER, Worker
+from resledger.projections.fold.fixed_point import exact_all
 from resledger.projections.fold.rules import Refusal
 from resledger.projections.shard.shard import Shard
 from resledger.projections.testing import audit_events
+from resledger.schemas.amounts import Amount
 from resledger.schemas.events import (
     Event,
     ListedJob,
@@ -68,24 +70,28 @@ def _summary(name: str, worker: Worker, at: Micros) -> Iterator[Event]:
     """Events that bring an unfrozen worker to this state."""
     if worker.declared_at != NEVER:
         yield WorkerDeclared(
-            Micros(worker.declared_at), name, worker.capacity, worker.devices or None, worker.kind
+            Micros(worker.declared_at),
+            name,
+            exact_all(worker.capacity),
+            worker.devices or None,
+            worker.kind,
         )
     if worker.status_at != NEVER:
         yield WorkerStatus(Micros(worker.status_at), name, worker.status)
-    listed, usage = [], dict[str, dict[str, int]]()
+    listed, usage = [], dict[str, dict[str, Amount]]()
     for job_id, job in worker.jobs.items():
         started_at = None if job.started_at == NEVER else Micros(job.started_at)
         listed.append(
             ListedJob(
                 job_id,
-                job.reserved,
+                exact_all(job.reserved),
                 started_at,
                 devices=job.devices,
                 suspended=job.suspended,
                 double_booked=job.double_booked,
             )
         )
-        for resource, sample in job.samples.items():
+        for resource, sample in exact_all(job.samples).items():
             usage.setdefault(resource, {})[job_id] = sample
     yield Resync(at, name, False, tuple(listed))
     yield Rusage(at, name, usage)

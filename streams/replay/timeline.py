@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from resledger.projections.fold.fixed_point import exact_all
 from resledger.projections.fold.rules import Refusal
 from resledger.projections.shard.shard import Shard
+from resledger.schemas.amounts import Amount, difference
 from resledger.schemas.events import (
     TYPE_NAMES,
     Basis,
@@ -47,9 +49,9 @@ class TimelineEntry(Struct):
     type: str
     event: WorkerEvent | Round
     status: Status
-    in_use: dict[str, int]
-    ledger: dict[str, int]  # On the basis of this report, or else of the episode.
-    reported: dict[str, int] | None
+    in_use: dict[str, Amount]
+    ledger: dict[str, Amount]  # On the basis of this report, or else of the episode.
+    reported: dict[str, Amount] | None
     basis: Basis | None
     refused: str | None
     culprit: bool
@@ -113,9 +115,9 @@ async def read_timeline(source: Source, bound: ReplayBound, focus: Focus) -> Tim
             type=TYPE_NAMES[type(event)],
             event=event,
             status=pool.worker.status,
-            in_use=pool.in_use,
-            ledger=pool.figures(report.basis if report else basis),
-            reported=report.in_use if report else None,
+            in_use=exact_all(pool.in_use),
+            ledger=exact_all(pool.figures(report.basis if report else basis)),
+            reported=dict(report.in_use) if report else None,
             basis=report.basis if report else None,
             refused=refusal,
             culprit=offset in culprits,
@@ -174,4 +176,5 @@ def _names(event: Event, job: str) -> bool:
 
 
 def _agrees(entry: TimelineEntry) -> bool:
-    return all(told == entry.ledger.get(name, 0) for name, told in (entry.reported or {}).items())
+    reported = (entry.reported or {}).items()
+    return not any(difference(told, entry.ledger.get(name, 0)) for name, told in reported)

@@ -150,7 +150,9 @@ class _Cluster:
         chance = self._random.random
         samples = {
             # Up to a third over the reservation, and now and then systemd's "no measurement".
-            name: int(job.reserved["mem"] * (0.3 + chance())) if chance() > 0.002 else 2**63 - 1
+            name: int(int(job.reserved["mem"]) * (0.3 + chance()))
+            if chance() > 0.002
+            else 2**63 - 1
             for name, (job, _) in worker.jobs.items()
         }
         return Rusage(self._now(), worker.name, {"mem": samples})

@@ -5,11 +5,13 @@ It expects the simulator's events: in order, and each once.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from random import Random
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
+from resledger.schemas.amount_fields import saturate
+from resledger.schemas.amounts import Amount
 from resledger.schemas.events import (
     MAX_AMOUNT,
     Event,
@@ -22,7 +24,6 @@ from resledger.schemas.events import (
     Rusage,
     WorkerEvent,
     WorkerStatus,
-    saturate,
 )
 from resledger.schemas.rows import Cause
 from resledger.schemas.times import Micros
@@ -112,14 +113,14 @@ class DeltaScheduler:
             case WorkerStatus():
                 self._status(worker, event)
             case JobStarted():
-                account = worker.accounts[event.job] = _JobEntry(event.reserved)
+                account = worker.accounts[event.job] = _JobEntry(_whole(event.reserved))
                 self._book(worker, event, account, 1, "missed-charge", "double-charge")
             case JobFinished() if event.job in worker.accounts:
                 account = worker.accounts.pop(event.job)
                 self._book(worker, event, account, -1, "missed-release", "double-release")
             case JobResized() if event.job in worker.accounts:
                 before = _sum(worker)
-                worker.accounts[event.job].reserved = event.reserved
+                worker.accounts[event.job].reserved = _whole(event.reserved)
                 _move_unless_frozen(worker, before)
             case Rusage():
                 self._tick(worker, event)
@@ -169,7 +170,7 @@ class DeltaScheduler:
         if worker.frozen and "tick-while-frozen" not in worker.unguarded:
             return
         for resource, samples in event.usage.items():
-            for job, sample in samples.items():
+            for job, sample in _whole(samples).items():
                 if (account := worker.accounts.get(job)) is None:
                     continue
                 if not 0 <= sample <= MAX_AMOUNT:
@@ -201,13 +202,18 @@ class DeltaScheduler:
         worker.accounts = {} if event.complete else dict(old)
         for listed in event.jobs:
             usage = {} if forget or listed.job not in old else old[listed.job].usage
-            worker.accounts[listed.job] = _JobEntry(listed.reserved, usage)
+            worker.accounts[listed.job] = _JobEntry(_whole(listed.reserved), usage)
         _move_unless_frozen(worker, before)
 
     def _errs(self, cause: Cause, worker: _Counters, event: Event, job: str | None = None) -> bool:
         if erring := self._misbehave(cause, worker.name):
             self.injected.append(InjectedFault(cause, worker.name, job, event))
         return erring
+
+
+def _whole(amounts: Mapping[str, Amount]) -> dict[str, int]:
+    """The simulated cluster has no fractions."""
+    return cast("dict[str, int]", amounts)
 
 
 def _sum(worker: _Counters) -> Counter[str]:

@@ -1,0 +1,44 @@
+"""What a scheduler's floats leave in its figures, which is no drift.
+
+Three jobs of a third each are 0.999999 to the ledger, and 1 to a scheduler. After a million jobs
+its counter may also be a little off by itself. So two figures are the same if they are within a
+*tolerance*, of less than half a thousandth. Whole amounts never differ by so little.
+"""
+
+from collections.abc import Iterable
+from typing import Final
+
+from resledger.projections.fold.arithmetic import rounding_error
+from resledger.projections.fold.facts import Worker
+from resledger.projections.fold.fixed_point import THOUSANDTH, fixed
+from resledger.schemas.amounts import RESIDUE
+
+TOLERANCE: Final = fixed("", RESIDUE) - 1
+
+
+def tolerance(resource: str) -> int:
+    return 0 if resource == "mem" else TOLERANCE
+
+
+def is_residue(resource: str, amount: int) -> bool:
+    return amount == 0 or abs(amount) <= tolerance(resource)
+
+
+def without_residue(amounts: dict[str, int]) -> dict[str, int]:
+    return {name: 0 if is_residue(name, amount) else amount for name, amount in amounts.items()}
+
+
+def coarse(resource: str, amount: int) -> int:
+    """In thousandths, to look a sum up by. No simple fraction lies where this steps."""
+    return amount if resource == "mem" else (amount + 457) // THOUSANDTH
+
+
+def settle(worker: Worker, resource: str, difference: int, likely: Iterable[int]) -> int:
+    """The first of the likely differences that this one is but for residue, or else itself."""
+    most = tolerance(resource)
+    if len(worker.jobs) > 2 * TOLERANCE:  # Enough for their rounding to add up to more.
+        most = max(most, rounding_error(worker, resource))
+    for one in likely:
+        if abs(difference - one) <= most:
+            return one
+    return difference
