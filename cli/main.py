@@ -11,6 +11,7 @@ from resledger.cli import (
     admin,
     archive,
     audit,
+    bridge,
     broker,
     demo,
     explain,
@@ -60,8 +61,8 @@ for _command in (
     publish.simulate,
     reference.completion,
     reference.schemas,
-    slurm.bridge,
-    slurm.import_,
+    bridge.bridge,
+    bridge.import_,
     admin.rejected,
     admin.reset,
     admin.use_registry,
@@ -70,6 +71,10 @@ for _command in (
     *tables.COMMANDS,
 ):
     cli.add_command(_command)
+for _command in (slurm.bridge_slurm,):
+    bridge.bridge.add_command(_command)
+for _command in slurm.import_slurm, slurm.import_sacct:
+    bridge.import_.add_command(_command)
 
 
 def main() -> None:

@@ -135,7 +135,7 @@ async def recall(storage: Storage) -> tuple[Told, Topology]:
     ledger, source = Ledger(0), LogSource(storage, await storage.log.ends())
     await replay(source.only([TOPOLOGY]), ledger.apply)
     rows, _ = await answer(source, _RECALLED.query({}), Moment())
-    defined = {
+    defined: dict[tuple[str, str], TopologyEvent] = {
         key: replace(event, at=0)
         for key, event in ledger.topology.latest.items()
         if not isinstance(event, PartitionRemoved | ReservationRemoved)

@@ -3,36 +3,32 @@
 import asyncio
 import logging
 import time
-from collections import deque
 from dataclasses import dataclass
 from itertools import count
 from typing import Final
 
-from msgspec.structs import replace
-
-from resledger.projections.fold.topology import subject
-from resledger.projections.ledger import Ledger
-from resledger.schemas.events import (
-    Event,
-    PartitionDefined,
-    PartitionRemoved,
-    ReservationDefined,
-    ReservationRemoved,
-    Round,
-    TopologyEvent,
-)
-from resledger.schemas.position import TOPOLOGY
-from resledger.schemas.times import Micros, now
-from resledger.streams.bridges.slurm import commands
-from resledger.streams.bridges.slurm.translate import Translator
-from resledger.streams.log.protocol import Storage
-from resledger.streams.log.routing import to_messages
-from resledger.streams.replay.reader import LogSource
-from resledger.streams.replay.replay import replay
+from resledger.projections.fold.facts import NEVER
+from resledger.schemas.errors import BadInput
+from resledger.schemas.events import Event, Round, SchedulerStarted, TopologyEvent
+from resledger.schemas.times import HOUR, Micros, now
+from resledger.streams.bridges.slurm import commands, counters, definitions, scontrol
+from resledger.streams.bridges.slurm.accounting import Accountant
+from resledger.streams.bridges.slurm.commands import Config, PollFailed
+from resledger.streams.bridges.slurm.counters import Counters, read_counters
+from resledger.streams.bridges.slurm.model import Snapshot
+from resledger.streams.bridges.slurm.runs import forget_runs
+from resledger.streams.bridges.slurm.sampler import Sampler
+from resledger.streams.bridges.slurm.spelling import optional
+from resledger.streams.bridges.slurm.translate import Context, Translator
+from resledger.streams.bridges.told import Told, publish, recall
+from resledger.streams.log.protocol import Log, Storage
 
 logger = logging.getLogger(__name__)
 
-_JOBS_PER_SAMPLE: Final = 200
+_WAIT_FOR_RECORD: Final = 24 * HOUR
+# A site with many associations takes long to print them. They get a fiftieth of the time at most.
+_COUNTERS_REST: Final = 50
+_UNREADABLE: Final = (BadInput, KeyError, ValueError)
 
 
 @dataclass(frozen=True)
@@ -43,96 +39,110 @@ class Intervals:
     polls: int | None
 
 
-class Bridge:
-    def __init__(self, storage: Storage, intervals: Intervals) -> None:
-        self._storage = storage
-        self._log = storage.log
-        self._intervals = intervals
-        self._defined: dict[tuple[str, str], TopologyEvent] = {}  # Dated 0, to compare.
-        self._translator = Translator()
-        self._resync_at = self._sample_at = 0.0
-        self._unsampled: deque[str] = deque()
+async def follow(storage: Storage, intervals: Intervals) -> None:
+    """If it was to stop after some polls and the last one failed, that failure is raised."""
+    told, topology = await recall(storage)
+    started = topology.latest.get(("scheduler", "controller"))
+    bridge = _Bridge(storage.log, told, intervals, started.at if started else NEVER)
+    failure: PollFailed | None = None
+    for number in count(1):
+        began, failed_before = time.monotonic(), failure
+        failure = await bridge.poll(number)
+        if failure and not failed_before:
+            logger.warning("%s. The nodes are RECONCILING until Slurm answers.", failure)
+        elif not failure and (failed_before or number == 1):
+            logger.info("Slurm answers. Publishing to %s.", storage.log.address)
+        if number == intervals.polls:
+            break
+        await asyncio.sleep(began + intervals.poll_every - time.monotonic())
+    if failure:
+        raise failure
 
-    async def run(self) -> None:
-        """If it was to stop after some polls and the last one failed, that failure is raised."""
-        await self._recall()
-        failure: commands.PollFailed | None = None
-        for number in count(1):
-            began, failed_before = time.monotonic(), failure
-            try:
-                events, failure = await self._poll(), None
-            except commands.PollFailed as error:
-                events, failure = list(self._translator.lost_contact(now())), error
-                self._resync_at = 0
-            await self._publish([*events, Round(now(), number)])
-            if failure and not failed_before:
-                logger.warning("%s. The nodes are RECONCILING until Slurm answers.", failure)
-            elif not failure and (failed_before or number == 1):
-                logger.info("Slurm answers. Publishing to %s.", self._log.address)
-            if number == self._intervals.polls:
-                break
-            await asyncio.sleep(began + self._intervals.poll_every - time.monotonic())
-        if failure:
-            raise failure
 
-    async def _recall(self) -> None:
-        """What an earlier run defined, so that what has gone since is removed or frozen."""
-        ledger, source = Ledger(0), LogSource(self._storage, await self._log.ends())
-        await replay(source.only([TOPOLOGY]), ledger.apply)
-        topology = ledger.topology
-        self._defined = {
-            key: replace(event, at=0)
-            for key, event in topology.latest.items()
-            if isinstance(event, PartitionDefined | ReservationDefined)
-        }
-        self._translator = Translator(topology.defined.partitions_of)
+class _Bridge:
+    def __init__(self, log: Log, told: Told, intervals: Intervals, booted: int) -> None:
+        self._log, self._told, self._intervals, self._booted = log, told, intervals, booted
+        self._translator = Translator(told)
+        self._accountant = Accountant(told, self._translator.seen)
+        self._sampler = Sampler(intervals.sample_every)
+        self._counters = Counters()
+        self._resync_at = self._counters_at = 0.0
 
-    async def _poll(self) -> list[Event]:
-        everything = time.monotonic() >= self._resync_at
-        if everything:
-            await commands.check_visibility()
-        at = now()
-        snapshot = await commands.take_snapshot()
-        defined = {subject(event): event for event in await commands.definitions(snapshot)}
-        # Nothing below can fail, so what the translator takes as told does get published.
+    async def poll(self, number: int) -> PollFailed | None:
+        everything, translator = time.monotonic() >= self._resync_at, self._translator
+        try:
+            config, snapshot, events = await self._read(everything)
+        except PollFailed as failure:
+            self._resync_at = self._counters_at = 0
+            await publish(self._log, [*translator.lost_contact(now()), Round(now(), number)])
+            return failure
         if everything:
             self._resync_at = time.monotonic() + self._intervals.resync_every
-        events = [
-            *self._redefine(defined, at),
-            *self._translator.translate(snapshot, at, everything),
-        ]
-        return events + await self._sample()
+        await publish(self._log, events)
+        if config.has_accounting:
+            async for records in self._accountant.news(translator.at, everything):
+                # A record would bring a deleted node back.
+                deleted = sorted({one.worker for one in records} - self._told.workers.keys())
+                removals = [e for name in deleted for e in self._told.remove(translator.at, name)]
+                await publish(self._log, [*records, *removals])
+        forget_runs(translator.seen, translator.at - _WAIT_FOR_RECORD * config.has_accounting)
+        samples = await self._sampler.sample(snapshot, config.is_privileged, translator.at)
+        await publish(self._log, [*samples, Round(max(now(), translator.at), number)])
+        return None
 
-    def _redefine(self, defined: dict[tuple[str, str], TopologyEvent], at: Micros) -> list[Event]:
-        before, self._defined = self._defined, defined
-        return [
-            *(
-                PartitionRemoved(at, name) if kind == "partition" else ReservationRemoved(at, name)
-                for kind, name in before.keys() - defined.keys()
-            ),
-            *(replace(event, at=at) for key, event in defined.items() if before.get(key) != event),
-        ]
+    async def _read(self, everything: bool) -> tuple[Config, Snapshot, list[Event]]:
+        config = await commands.read_config()
+        if everything:
+            await commands.check_visibility(config)
+        earlier = None
+        if (began := time.monotonic()) >= self._counters_at:
+            earlier = await self._read_counters(config)
+            self._counters_at = began + _COUNTERS_REST * (time.monotonic() - began)
+        at = now()
+        snapshot, claims = await commands.take_snapshot()
+        if earlier and earlier.by_name:
+            await self._read_counters(config)
+        partitions = await commands.show("partition")
+        defined = self._define(config, snapshot, partitions, await commands.show("reservation"))
+        hidden = definitions.hidden_nodes(snapshot, defined)
+        if snapshot.doubts.keys() <= snapshot.nodes.keys():
+            defined.append(definitions.order(snapshot, hidden))
+        partition_qos = {
+            fields["PartitionName"]: qos
+            for fields, _ in scontrol.records(partitions, "PartitionName")
+            if (qos := optional(fields.get("QoS")))
+        }
+        observed = counters.observe(self._counters, earlier, snapshot, claims, partition_qos)
+        running = {id_ for worker in self._told.workers.values() for id_ in worker.jobs}
+        vanished = running - snapshot.jobs.keys() - snapshot.unreadable
+        ends = await self._accountant.ends(vanished) if config.has_accounting else {}
+        # Nothing below can fail, so what is taken as told does get published.
+        context = Context(observed, hidden, ends)
+        events = list(self._translator.translate(snapshot, at, everything, context))
+        topology = self._told.define(self._translator.at, defined)
+        if config.booted and config.booted > self._booted:
+            self._booted = config.booted
+            topology.insert(0, SchedulerStarted(Micros(config.booted)))
+        return config, snapshot, [*topology, *events]
 
-    async def _sample(self) -> list[Event]:
-        """At most one batch a poll, since sstat asks every node of every job that it is given."""
-        running = self._translator.running_where_reachable()
-        if (
-            self._intervals.sample_every
-            and not self._unsampled
-            and time.monotonic() >= self._sample_at
-        ):
-            self._sample_at = time.monotonic() + self._intervals.sample_every
-            self._unsampled.extend(sorted(running))
-        batch: list[str] = []
-        while self._unsampled and len(batch) < _JOBS_PER_SAMPLE:
-            if (job := self._unsampled.popleft()) in running:
-                batch.append(job)
+    async def _read_counters(self, config: Config) -> Counters | None:
         try:
-            return list(await commands.sample_memory(batch, now())) if batch else []
-        except commands.PollFailed as error:
-            logger.warning("No memory samples this time: %s.", error)
-            return []
+            self._counters = await read_counters(config)
+        except _UNREADABLE as error:
+            logger.warning("Licenses and limits go unjudged: %r is not as expected.", error)
+            return None
+        return self._counters
 
-    async def _publish(self, events: list[Event]) -> None:
-        partitions = self._log.partitions
-        await self._log.append([one for event in events for one in to_messages(event, partitions)])
+    def _define(
+        self, config: Config, snapshot: Snapshot, partitions: str, reservations: str
+    ) -> list[TopologyEvent]:
+        parents, told = self._counters.parents, self._told.defined
+        try:
+            return [
+                *definitions.accounts(parents),
+                *definitions.partitions(partitions, config, parents),
+                *definitions.reservations(reservations, config, parents, snapshot, told),
+            ]
+        except _UNREADABLE as error:
+            logger.warning("The definitions stay as they were: %r is not as expected.", error)
+            return list(told.values())

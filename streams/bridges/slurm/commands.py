@@ -1,35 +1,32 @@
-"""Asking a live Slurm. Every command here only reads."""
+"""Asking a live Slurm. Every command here only reads, and asks the local cluster alone."""
 
 import asyncio
 import os
 import pwd
 import re
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import Final
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Final, NamedTuple
 
 from resledger.schemas.errors import BadInput, LedgerError
-from resledger.schemas.events import (
-    PartitionDefined,
-    ReservationDefined,
-    Rusage,
-    TopologyEvent,
-    saturate,
-)
 from resledger.schemas.times import Micros
 from resledger.streams.bridges.slurm import scontrol
-from resledger.streams.bridges.slurm.model import Snapshot, moment, names, numbers, optional
+from resledger.streams.bridges.slurm.model import Labels, Snapshot
+from resledger.streams.bridges.slurm.spelling import licenses_in, moment, names, optional
 
 _COMMAND_SECONDS: Final = 120
 # A user's defaults for these commands would hide jobs or change their format.
-_USERS_DEFAULTS: Final = ("SQUEUE_", "SCONTROL_", "SSTAT_", "SLURM_JSON", "SLURM_YAML")
+_USERS_DEFAULTS: Final = (
+    *("SQUEUE_", "SCONTROL_", "SSTAT_", "SACCT_", "SLURM_JSON", "SLURM_YAML", "SLURM_CLUSTERS"),
+)
+_OUR_SETTINGS: Final = {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0", "TZ": "UTC"}
 
 
 class PollFailed(LedgerError):
     """Slurm gave no whole answer this time."""
 
 
-async def _ask(*command: str) -> str:
+async def ask(*command: str) -> str:
     kept = {
         name: value for name, value in os.environ.items() if not name.startswith(_USERS_DEFAULTS)
     }
@@ -39,10 +36,11 @@ async def _ask(*command: str) -> str:
             stdin=asyncio.subprocess.DEVNULL,
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.PIPE,
-            env={**kept, "SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"},
+            env=kept | _OUR_SETTINGS,
         )
     except FileNotFoundError:
-        raise LedgerError(f"{command[0]} is not on the PATH: run this where Slurm is") from None
+        failure = LedgerError if command[0] in ("scontrol", "squeue") else PollFailed
+        raise failure(f"{command[0]} is not on the PATH: run this where Slurm is") from None
     try:
         output, errors = await asyncio.wait_for(process.communicate(), _COMMAND_SECONDS)
     except TimeoutError:
@@ -57,20 +55,41 @@ async def _ask(*command: str) -> str:
     return output.decode(errors="replace")
 
 
-async def _show(what: str) -> str:
-    return await _ask("scontrol", "-a", "-d", "-o", "show", what)
+async def show(*what: str) -> str:
+    return await ask("scontrol", "--local", "-a", "-d", "-o", "show", *what)
 
 
-async def check_visibility() -> None:
+@dataclass(frozen=True)
+class Config:
+    version: tuple[int, ...]
+    booted: Micros | None
+    has_accounting: bool
+    enforced: frozenset[str]
+    private: frozenset[str]
+    is_privileged: bool  # We are root or SlurmUser.
+
+
+async def read_config() -> Config:
+    said = dict(re.findall(r"^(\w+)\s+= (.*)$", await ask("scontrol", "show", "config"), re.M))
+    return Config(
+        tuple(map(int, re.findall(r"\d+", said.get("SLURM_VERSION", ""))[:2])),
+        moment(said.get("BOOT_TIME"), None),
+        "slurmdbd" in said.get("AccountingStorageType", ""),
+        frozenset(said.get("AccountingStorageEnforce", "").lower().split(",")),
+        frozenset(said.get("PrivateData", "").lower().split(",")),
+        os.geteuid() == 0 or f"({os.geteuid()})" in said.get("SlurmUser", ""),
+    )
+
+
+async def check_visibility(config: Config) -> None:
     """Refuse to go on if Slurm would hide jobs or nodes from this user and call that none."""
-    config = dict(re.findall(r"^(\w+)\s+= (.*)$", await _ask("scontrol", "show", "config"), re.M))
-    hidden = {"jobs", "nodes"} & set(config.get("PrivateData", "").lower().split(","))
-    if not hidden or os.geteuid() == 0 or f"({os.geteuid()})" in config.get("SlurmUser", ""):
+    hidden = {"jobs", "nodes"} & config.private
+    if not hidden or config.is_privileged:
         return
     user = pwd.getpwuid(os.geteuid()).pw_name
     level = ""
-    if "slurmdbd" in config.get("AccountingStorageType", ""):
-        level = await _ask("sacctmgr", "-nP", "show", "user", f"name={user}", "format=adminlevel")
+    if config.has_accounting:
+        level = await ask("sacctmgr", "-nP", "show", "user", f"name={user}", "format=adminlevel")
     if level.strip() not in ("Operator", "Administrator"):
         raise LedgerError(
             f"Slurm's PrivateData hides {' and '.join(sorted(hidden))} from {user}: run the bridge "
@@ -78,112 +97,74 @@ async def check_visibility() -> None:
         )
 
 
-async def take_snapshot() -> Snapshot:
+class Claim(NamedTuple):
+    """What a job that we could not pin down may count against."""
+
+    labels: Labels
+    licenses: frozenset[str]
+
+
+class _Listed(NamedTuple):
+    state: str
+    start: int | None
+    nodes: list[str]
+    claim: Claim
+
+
+async def take_snapshot() -> tuple[Snapshot, list[Claim]]:
     """Nodes, jobs, nodes, jobs. The reads are not atomic, so what changed between is unsettled.
 
     The last is a list with no text of users' in it, which also exposes a forged record.
     """
-    first, jobs, second = await _show("node"), await _show("job"), await _show("node")
-    listing = await _ask("squeue", "-a", "-h", "-t", "all", "-o", "%A|%T|%S|%N")
+    first, jobs, second = await show("node"), await show("job"), await show("node")
+    fields = "%A|%T|%S|%N|%a|%u|%P|%q|%W"
+    listing = await ask("squeue", "--local", "-a", "-h", "-t", "all", "-o", fields)
     try:
-        earlier = scontrol.read_nodes(first)
-        snapshot = Snapshot(scontrol.read_nodes(second), *scontrol.read_jobs(jobs, None))
-        _settle(snapshot, [line.split("|") for line in listing.splitlines()])
+        earlier, snapshot = scontrol.read_nodes(first).nodes, scontrol.read_nodes(second)
+        scontrol.read_jobs(jobs, None, snapshot)
+        claims = _settle(snapshot, dict(map(_listed, filter(None, listing.split("\n")))))
     except (BadInput, ValueError) as error:
         raise PollFailed(f"Slurm's answer was not whole: {error}") from None
     snapshot.unsettled.update(n for n, node in snapshot.nodes.items() if earlier.get(n) != node)
-    return snapshot
+    return snapshot, claims
 
 
-def _settle(snapshot: Snapshot, listing: Sequence[Sequence[str]]) -> None:
-    """Keep only the jobs that the listing bears out."""
-    jobs, doubted = snapshot.jobs, set()
-    listed = {
-        id_: (state, moment(start, None), names(nodes)) for id_, state, start, nodes in listing
-    }
-    for before, id_ in zip([None, *jobs], jobs, strict=False):
-        if id_ not in listed:  # If it was forged, that was in the text of the job before it.
-            doubted |= {id_, before or id_}
-    for id_, (state, start, nodes) in listed.items():
-        job = jobs.get(id_)
-        moved = job and job.holding and (job.start, set(job.shares)) != (start, set(nodes))
-        if job is None or job.state != state or moved:
+def _listed(line: str) -> tuple[str, _Listed]:
+    id_, state, start, nodes, *labels, licenses = line.split("|", 8)
+    claim = Claim(Labels(*map(optional, labels)), frozenset(licenses_in(licenses)))
+    return id_, _Listed(state, moment(start, None), names(nodes), claim)
+
+
+def _settle(snapshot: Snapshot, listed: dict[str, _Listed]) -> list[Claim]:
+    """Keep only the jobs that the listing bears out.
+
+    It leaves out jobs that hold nothing: squeue folds an array's pending tasks into one line, and
+    an ended job may have been purged. Any other that it lacks was forged by a job before it.
+    """
+    jobs, suspect, doubted = snapshot.jobs, None, set()
+    for id_, job in list(jobs.items()):
+        if id_ in listed:
+            suspect = id_
+            continue
+        del jobs[id_]
+        if job.holding and suspect:
+            doubted.add(suspect)
+            why = f"job {suspect} is unreadable: its text can be read in two ways"
+            snapshot.give_up(suspect, listed[suspect].nodes, why)
+    for id_, now in listed.items():
+        if not (read := jobs.get(id_)):
+            doubted.update([id_] if now.nodes else [])
+        elif read.state != now.state or (
+            read.holding and _has_moved(read.start, read.allocations, now)
+        ):
             doubted.add(id_)
     for id_ in doubted:
-        job = jobs.pop(id_, None)
         snapshot.unsettled.update(
-            job.shares if job else (), listed[id_][2] if id_ in listed else ()
+            listed[id_].nodes, jobs.pop(id_).allocations if id_ in jobs else ()
         )
-    snapshot.unreadable |= doubted & listed.keys()
+    snapshot.unreadable = (snapshot.unreadable | doubted) & listed.keys()
+    return [listed[id_].claim for id_ in snapshot.unreadable]
 
 
-async def definitions(snapshot: Snapshot) -> list[TopologyEvent]:
-    """The partitions and reservations, dated 0."""
-    partitions, reservations = await _show("partition"), await _show("reservation")
-    try:
-        return [*_partitions(partitions), *_reservations(reservations, snapshot)]
-    except (BadInput, KeyError) as error:
-        raise PollFailed(f"Slurm's answer was not whole: {error}") from None
-
-
-def _partitions(text: str) -> Iterator[TopologyEvent]:
-    for fields, _ in scontrol.records(text, "PartitionName"):
-        allowed = fields.get("AllowAccounts", "ALL")
-        accounts = None if allowed == "ALL" else tuple(allowed.split(","))
-        yield PartitionDefined(
-            Micros(0), fields["PartitionName"], tuple(names(fields["Nodes"])), accounts
-        )
-
-
-def _reservations(text: str, snapshot: Snapshot) -> Iterator[TopologyEvent]:
-    for fields, record in scontrol.records(text, "ReservationName"):
-        name = fields["ReservationName"]
-        accounts = set((optional(fields["Accounts"]) or "").split(",")) - {""}
-        if any(account.startswith("-") for account in accounts):
-            continue  # "All but these" has no form in the ledger.
-        # One for users or groups is known to admit the accounts of the jobs that run in it.
-        accounts |= {
-            j.account for j in snapshot.jobs.values() if j.reservation == name and j.account
-        }
-        start, end = (Micros(moment(fields[edge], None) or 0) for edge in ("StartTime", "EndTime"))
-        admitted = tuple(sorted(accounts))
-        cores = re.findall(r"\sNodeName=(\S+) CoreIDs=([\d,-]+)", record)
-        for node, listed in cores:  # A definition holds the same devices on each of its workers.
-            threads = snapshot.nodes[node].threads
-            ids = tuple(str(core * threads + n) for core in numbers(listed) for n in range(threads))
-            yield ReservationDefined(
-                Micros(0), f"{name}/{node}", (node,), admitted, start, end, {"cpu": ids}
-            )
-        if not cores and (nodes := names(fields["Nodes"])):
-            yield ReservationDefined(Micros(0), name, tuple(nodes), admitted, start, end)
-
-
-async def sample_memory(jobs: Sequence[str], at: Micros) -> list[Rusage]:
-    """A step on several nodes has only a total, so those nodes get no sample of its job."""
-    fields = "JobID%64,NodeList%999,TRESUsageInTot%999"
-    listing = await _ask(
-        "sstat", "-a", "-n", "-P", "--noconvert", "-j", ",".join(jobs), "-o", fields
-    )
-    used: dict[str, dict[str, int]] = defaultdict(lambda: defaultdict(int))
-    unknown: set[tuple[str, str]] = set()
-    for step, nodes, usage in (
-        line.split("|") for line in listing.splitlines() if line.count("|") == 2
-    ):
-        job, on, memory = (
-            step.partition(".")[0],
-            names(nodes),
-            re.search(r"\bmem=(\d+)(?:,|$)", usage),
-        )
-        if len(on) == 1 and memory:
-            used[on[0]][job] += int(memory[1])
-        elif len(on) > 1:
-            unknown.update((node, job) for node in on)
-    return [
-        Rusage(at, node, {"mem": samples})
-        for node, of_node in used.items()
-        if (
-            samples := {
-                job: saturate(n) for job, n in of_node.items() if (node, job) not in unknown
-            }
-        )
-    ]
+def _has_moved(start: int | None, nodes: Collection[str], now: _Listed) -> bool:
+    return start != now.start or set(nodes) != set(now.nodes)

@@ -1,23 +1,15 @@
-"""What Slurm held at one moment, whichever form it was read from, and the spellings they share."""
+"""What Slurm held at one moment, whichever form it was read from."""
 
-import re
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime, tzinfo
-from typing import Final
+from typing import Final, NamedTuple
 
-from resledger.schemas import hosts
-from resledger.schemas.errors import BadInput
-from resledger.schemas.events import Status
-from resledger.schemas.times import micros
+from resledger.schemas.events import MAX_NAME_LENGTH, Basis, Devices, Kind, ListedJob, Status
+from resledger.schemas.times import Micros
+from resledger.streams.bridges.slurm.spelling import MIB, gpus_in
 
-MIB: Final = 1 << 20
-NOTHING: Final = frozenset({"", "(null)", "n/a", "none", "unknown", "none assigned"})
-
-_UNAVAILABLE: Final = {
-    *("DOWN", "FUTURE", "POWERING_DOWN", "POWERED_DOWN", "REBOOT_ISSUED", "INVALID_REG"),
-}
+_UNAVAILABLE: Final = {"DOWN", "FUTURE", "REBOOT_ISSUED", "INVALID_REG"}
+_ASLEEP: Final = {"POWERING_DOWN", "POWERED_DOWN"}
 _CLOSED: Final = {"DRAIN", "FAIL", "MAINTENANCE", "REBOOT_REQUESTED"}
 _HEALTHY: Final = {
     *("IDLE", "MIXED", "ALLOCATED", "COMPLETING", "PLANNED", "RESERVED", "POWER_DOWN", "CLOUD"),
@@ -29,125 +21,122 @@ _HOLDING: Final = {"RUNNING", "CONFIGURING", "RESIZING", "SIGNALING", "STOPPED",
 @dataclass(frozen=True)
 class SlurmNode:
     name: str
-    status: Status
+    states: frozenset[str]
+    registered: bool
+    stated_reason: str | None
     capacity: dict[str, int]
-    cpu_ids: int  # How many there are, counting those kept for the system.
+    allocated: dict[str, int]  # Slurm's own figures.
+    cpus: int  # Counting those kept for the system.
+    sockets: int
     cores: int  # On each socket.
     threads: int
-    allocated: dict[str, int]  # Slurm's own figures.
+
+    @property
+    def cpus_per_core(self) -> int:
+        """A node whose CPUs are its cores is scheduled by them, whatever its threads."""
+        return self.threads if self.cpus > self.sockets * self.cores else 1
+
+    @property
+    def status(self) -> Status:
+        if self.states & _UNAVAILABLE:
+            return "UNAVAIL"
+        # NOT_RESPONDING, UNKNOWN, POWERING_UP, or a word that is new to us.
+        is_unsure = not self.registered or not self.states or self.states - _HEALTHY - _CLOSED
+        if is_unsure and not self.states & _ASLEEP:  # Slurm wakes such a node for a job.
+            return "RECONCILING"
+        return "CLOSED" if self.states & _CLOSED else "OK"
+
+    @property
+    def reason(self) -> str | None:
+        if self.status == "OK":
+            return "powered down" if self.states & _ASLEEP else None
+        flags = "+".join(sorted(self.states - _HEALTHY)) or "not yet registered"
+        return (self.stated_reason or flags)[:MAX_NAME_LENGTH]
 
 
-@dataclass(frozen=True)
-class Share:
-    """A job's allocation on one node."""
+def node_figures(
+    cpus: int, mib: int, gres: str, cpus_used: int, mib_used: int, gres_used: str | None
+) -> tuple[dict[str, int], dict[str, int]]:
+    """A node's capacity, and what Slurm says is allocated of it."""
+    gpus = {name: count for name, count in gpus_in(gres).amounts.items() if count}
+    used = gpus_in(gres_used).amounts if gres_used else {}
+    return (
+        {"cpu": cpus, "mem": mib * MIB, **gpus},
+        {"cpu": cpus_used, "mem": mib_used * MIB, **{n: used[n] for n in gpus if n in used}},
+    )
 
-    reserved: dict[str, int]
-    devices: dict[str, tuple[str, ...]]
+
+class Allocation(NamedTuple):
+    """A job's part of one node, as Slurm prints it."""
+
+    threads: Sequence[int] | None  # Each core's together. None if Slurm cut the list short.
+    mib: int
+    gres: str
+
+
+class Labels(NamedTuple):
+    account: str | None
+    user: str | None
+    partition: str | None
+    qos: str | None
 
 
 @dataclass(frozen=True)
 class SlurmJob:
     id: str
+    alias: str | None
     state: str
     holding: bool
-    start: int | None
-    end: int | None
-    account: str | None
-    user: str | None
-    partition: str | None
+    labels: Labels
+    start: Micros | None
+    end: Micros | None
+    allocations: Mapping[str, Allocation]
+    cpus: int | None  # On all its nodes.
+    tres: Mapping[str, int]
+    licenses: Mapping[str, int]
     reservation: str | None
-    shares: dict[str, Share]
+    submitted: Micros | None  # A requeue renews it.
+    resized: Micros | None
+    suspended_or_resumed: Micros | None
+    ran_before: int  # For how long, before its last suspension.
+    by_admin: bool  # It is suspended, and not by preemption.
+    # These are None if its record does not say.
+    specializes: bool | None  # It asked for --core-spec or --thread-spec.
+    oversubscribes: bool | None
 
-
-@dataclass
-class Snapshot:
-    nodes: dict[str, SlurmNode]
-    jobs: dict[str, SlurmJob]
-    unreadable: set[str] = field(default_factory=set)  # Jobs of which nothing is known this time.
-    unsettled: set[str] = field(default_factory=set)  # Nodes whose figures and jobs may not match.
-
-
-def status_of(states: Collection[str], registered: bool) -> Status:
-    words = {state.upper() for state in states}
-    if words & _UNAVAILABLE:
-        return "UNAVAIL"
-    if not registered or not words or words - _HEALTHY - _CLOSED:
-        return "RECONCILING"  # NOT_RESPONDING, UNKNOWN, POWERING_UP, or a word that is new to us.
-    return "CLOSED" if words & _CLOSED else "OK"
+    @property
+    def suspended(self) -> bool:
+        return self.state == "SUSPENDED"
 
 
 def is_holding(states: Collection[str]) -> bool:
     return "COMPLETING" not in states and not _HOLDING.isdisjoint(states)
 
 
-def share_of(
-    states: Collection[str], priority: int, cpus: list[int], count: int, mib: int, gres: str
-) -> Share:
-    # Suspended by an admin, a job gives up its CPUs. Suspended by preemption, it keeps them.
-    if "SUSPENDED" in states and priority == 0:
-        cpus, count = [], 0
-    gpus, gpu_ids = gpus_in(gres)
-    reserved = {"cpu": count, "mem": mib * MIB, "gpu": len(gpu_ids) or gpus}
-    devices = {"cpu": tuple(map(str, sorted(cpus))), "gpu": tuple(map(str, sorted(gpu_ids)))}
-    return Share(
-        {name: amount for name, amount in reserved.items() if amount},
-        {name: ids for name, ids in devices.items() if ids},
-    )
+@dataclass
+class Snapshot:
+    nodes: dict[str, SlurmNode] = field(default_factory=dict)
+    jobs: dict[str, SlurmJob] = field(default_factory=dict)
+    unreadable: set[str] = field(default_factory=set)  # Jobs of which nothing is known this time.
+    unsettled: set[str] = field(default_factory=set)  # Nodes whose figures and jobs may not match.
+    doubts: dict[str, str] = field(default_factory=dict)  # Why a node cannot be judged.
+
+    def give_up(self, job: str, nodes: Collection[str], why: str) -> None:
+        self.unreadable.add(job)
+        self.unsettled.update(nodes)
+        self.doubts |= dict.fromkeys(nodes, why[:MAX_NAME_LENGTH])
 
 
-def figures(cpus: int, mib: int, gpus: int | None) -> dict[str, int]:
-    return {"cpu": cpus, "mem": mib * MIB, **({} if gpus is None else {"gpu": gpus})}
+@dataclass
+class Observed:
+    """A node or a counter in the ledger's terms. Its jobs are as they would be if not suspended."""
 
-
-def gpus_in(gres: str) -> tuple[int, list[int]]:
-    """The count and indices in text such as `gpu:a100:2(IDX:0,3),gpu:v100:1(S:0),shard:4`."""
-    count, ids = 0, []
-    for item, notes in re.findall(r"([^,()]+)((?:\([^)]*\)[^,()]*)*)", gres):
-        name, *rest = (item + re.sub(r"\([^)]*\)", "", notes)).split(":")
-        if name == "gpu":
-            count += int(rest[-1]) if rest and rest[-1].isdecimal() else 0
-            ids += [n for listed in re.findall(r"IDX:([\d,-]+)", notes) for n in numbers(listed)]
-    return count, ids
-
-
-def numbers(ranges: str) -> list[int]:
-    """`0-2,5` as 0, 1, 2 and 5."""
-    return [int(number) for number in names(f"[{ranges}]")] if ranges else []
-
-
-def names(host_list: str) -> list[str]:
-    return hosts.expand(host_list) if optional(host_list) else []
-
-
-def optional(text: str | None) -> str | None:
-    return None if text is None or text.lower() in NOTHING else text
-
-
-def moment(text: str, zone: tzinfo | None, fold: int = 0) -> int | None:
-    """One of Slurm's times. With no zone given, it is this machine's."""
-    if not optional(text):
-        return None
-    if text.isdecimal():
-        return micros(int(text))
-    try:
-        parsed = datetime.fromisoformat(text)
-    except ValueError:
-        parsed = _respelt(text)
-    return micros(parsed if parsed.tzinfo else parsed.replace(tzinfo=zone, fold=fold).astimezone())
-
-
-def _respelt(text: str) -> datetime:
-    """A time as a spreadsheet saves it, if it is whole and can be read in only one way."""
-    from dateutil.parser import parse
-
-    year_first = text[:4].isdecimal()
-    # Whatever the text leaves out, or leaves open, comes out differently in the two.
-    guesses = (datetime(2000, 1, 1), False), (datetime(2004, 3, 3, 1), not year_first)  # noqa: DTZ001
-    with suppress(ValueError, OverflowError):
-        one, other = (parse(text[:60], default=rest, dayfirst=first) for rest, first in guesses)
-        if one == other:
-            return one
-    raise BadInput(
-        f"{text!r:.40} is not a time that can be read in only one way: write it like "
-        "2026-09-15T09:00:00, and unset SLURM_TIME_FORMAT"
-    )
+    capacity: dict[str, int]
+    jobs: dict[str, ListedJob]
+    reports: list[tuple[dict[str, int], Basis]] | None  # None if its figures were not read.
+    settled: bool
+    kind: Kind = "machine"
+    status: Status = "OK"
+    reason: str | None = None
+    devices: Devices | None = None
+    doubt: str | None = None

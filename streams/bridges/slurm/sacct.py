@@ -1,171 +1,154 @@
-"""Reading a dump of `sacct -P` as the runs of jobs."""
+"""Reading a dump of `sacct`, as text or JSON, as the runs of jobs."""
 
-import csv
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from datetime import tzinfo
-from decimal import Decimal
 from itertools import product
-from typing import Final
+from typing import Any, Final
 
 from resledger.schemas.errors import BadInput
-from resledger.schemas.times import SECOND
-from resledger.streams.bridges.slurm.model import MIB, moment, names, optional
+from resledger.schemas.times import SECOND, Micros
+from resledger.schemas.typed_times import parse_duration
+from resledger.streams.bridges.slurm import json_reader, sacct_table
+from resledger.streams.bridges.slurm.model import Labels, is_holding
+from resledger.streams.bridges.slurm.records import AccountedRun
+from resledger.streams.bridges.slurm.sacct_table import COMMAND, Row
+from resledger.streams.bridges.slurm.spelling import MIB, moment, names, optional, size_in, tres_in
 
-COMMAND: Final = (
-    "sacct -a -D -X -P --noconvert -S START -E END "
-    "-o JobIDRaw,Account,User,Partition,Start,End,Elapsed,NodeList,AllocTRES"
-)
-
-# Any one of each will do.
-_REQUIRED: Final = (
-    ("JobIDRaw", "JobID"),
-    ("Start",),
-    ("End",),
-    ("NodeList",),
-    ("AllocTRES", "AllocCPUS", "NCPUS"),
-)
-_FREE_TEXT: Final = {"jobname", "comment", "workdir", "submitline", "admincomment", "wckey"}
-_HEADER: Final = re.compile(r"(?<![a-z])job[ _]?id(?:raw)?(?![a-z=])", re.I)
-_SPREADSHEET: Final = (",", ";", "\t")
+_PER_CPU: Final = 1 << 31  # Old versions print ReqMem with this flag in it.
 
 
-@dataclass(frozen=True)
-class AccountedRun:
-    """A job, or with `sacct -D` one of its lives between requeues and resizes."""
+@dataclass
+class Dump:
+    runs: list[AccountedRun] = field(default_factory=list)
+    never_ran: int = 0
+    ids: set[str] = field(default_factory=set)
+    steps: list[str] = field(default_factory=list)  # Each step's job.
+    remarks: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # With jobs.
 
-    id: str
-    start: int
-    end: int | None
-    account: str | None
-    user: str | None
-    partition: str | None
-    nodes: Sequence[str]
-    allocated: Mapping[str, int]
-    elapsed: int | None
-
-    def shares(self) -> Iterator[tuple[str, dict[str, int]]]:
-        """An even split, since accounting keeps only totals. The parts add up exactly."""
-        count = len(self.nodes)
-        for index, node in enumerate(self.nodes):
-            parts = {name: n // count + (index < n % count) for name, n in self.allocated.items()}
-            yield node, {name: part for name, part in parts.items() if part}
-
-
-def read_runs(
-    text: str, columns: Sequence[str] | None, delimiter: str | None, zone: tzinfo | None
-) -> tuple[list[AccountedRun], int]:
-    """The runs, and how many jobs never ran. Step rows are passed over."""
-    runs, never_ran, step = [], 0, None
-    for number, row in _rows(text, columns, delimiter):
-        id_ = row.get("jobidraw") or row.get("jobid", "")
+    def add(self, row: Row, zone: tzinfo | None) -> None:
+        id_, alias = row.get("jobidraw") or row.get("jobid", ""), row.get("jobid", "")
+        if not re.match(r"\d", id_):
+            raise BadInput(f"{id_!r:.40} is not a job's id: are the columns in this order?")
         if "." in id_:
-            step = id_
-            continue
+            self.steps.append(id_.partition(".")[0])
+            return
+        self.ids.add(id_)
+        nodes, elapsed = names(row["nodelist"]), _elapsed(row)
+        start, end = _span(row["start"], row["end"], elapsed, zone)
+        if not nodes or start is None:
+            self.never_ran += 1
+            return
+        state = re.match(r"[A-Z_]*", row.get("state", "").upper())
+        word = (state and state[0]) or None
+        if end is None and word and not is_holding([word]) and word != "PENDING":
+            if elapsed is None:
+                self.remarks["left out, as they have ended and have no End or Elapsed"].append(id_)
+                return
+            self.remarks["ended with no End, which is taken from Elapsed"].append(id_)
+            end = Micros(start + elapsed)
+        if elapsed is None and end and (suspended := _duration(row.get("suspended"))):
+            elapsed = max(0, end - start - suspended)
+        labels = Labels(*(optional(row.get(name)) for name in Labels._fields))
+        also = alias if re.fullmatch(r"\d+[_+]\d+", alias) and alias != id_ else None
+        allocated = self._allocated(id_, row, len(nodes))
+        run = AccountedRun(id_, also, word, start, end, elapsed, labels, tuple(nodes), allocated)
+        self.runs.append(run)
+
+    def _allocated(self, id_: str, row: Row, nodes: int) -> dict[str, int]:
         try:
-            run = _run(id_, row, zone)
+            amounts = tres_in(row.get("alloctres", ""))
         except BadInput as error:
-            raise BadInput(f"line {number}: {error}") from None
-        runs += [run] if run else []
-        never_ran += run is None
-    if step and not runs and not never_ran:
-        raise BadInput(f"every row is a step, such as {step}: were the ids saved as decimals?")
-    return runs, never_ran
-
-
-def _rows(
-    text: str, columns: Sequence[str] | None, delimiter: str | None
-) -> Iterator[tuple[int, dict[str, str]]]:
-    lines = [(n, line) for n, line in enumerate(text.split("\n"), 1) if re.search(r"\w", line)]
-    # A title, or the command itself, may stand above the header.
-    above = next((n for n, (_, line) in enumerate(lines[:20]) if _is_header(line)), None)
-    if columns is None and above is None:
-        raise BadInput(
-            f"there is no header with JobID: name the columns with --columns, or run {COMMAND}"
+            raise BadInput(f"{error}. This gives one: {COMMAND}") from None
+        if "cpu" in amounts:
+            return amounts
+        cpus = row.get("alloccpus") or row.get("ncpus") or "0"
+        if not cpus.isdecimal() or len(cpus) > 9:
+            raise BadInput(f"{cpus!r:.80} is not an exact allocation. This gives one: {COMMAND}")
+        memory = _requested(row.get("reqmem", ""), int(cpus), nodes)
+        said = "their memory is taken from ReqMem" if memory else "they count no memory"
+        self.remarks[f"have no AllocTRES, so {said if int(cpus) else 'they count nothing'}"].append(
+            id_
         )
-    if not lines:
-        return
-    header = lines[above or 0][1]
-    delimiter = delimiter or _delimiter(header, None if above is not None else len(columns or ()))
-    given = columns or _split(header, delimiter)
-    known = [re.sub(r"[\s_]|%.*", "", name.lower()) for name in given]
-    for choices in _REQUIRED:
-        if not any(name.lower() in known for name in choices):
-            raise BadInput(f"the column {choices[0]} is missing. This gives it: {COMMAND}")
-    rows = [
-        (n, _split(line, delimiter))
-        for n, line in lines[0 if above is None else above + 1 :]
-        if line != header or above is None
-    ]
-    # With --columns, only the first ones need be named.
-    widths = [len(fields) for _, fields in rows]
-    width = max(len(known), max(set(widths), key=widths.count, default=0) if above is None else 0)
-    free = [place for place, name in enumerate(known) if name in _FREE_TEXT]
-    pending: list[str] = []
-    for index, (number, fields) in enumerate(rows):
-        if pending:  # A line break in a job's name.
-            fields = [*pending[:-1], f"{pending[-1]} {fields[0]}", *fields[1:]]
-        following = rows[index + 1][1] if index + 1 < len(rows) else None
-        broken = free and free[0] < len(fields) < width and following and len(following) < width
-        pending = fields if broken else []
-        if pending:
-            continue
-        surplus = len(fields) - width
-        if surplus > 0 and len(free) == 1:  # The delimiter in a job's name.
-            del fields[free[0] : free[0] + surplus]
-        elif surplus:
-            raise BadInput(
-                f"line {number} has {len(fields)} fields and not {width}. Is it cut short, or is "
-                f"{delimiter!r} in a value? This has no free text: {COMMAND}"
-            )
-        yield number, dict(zip(known, map(str.strip, fields), strict=False))
+        return {"cpu": int(cpus), "mem": memory, **amounts}
+
+    def notes(self) -> Iterator[str]:
+        if orphans := [id_ for id_ in dict.fromkeys(self.steps) if id_ not in self.ids]:
+            self.remarks["left out, as only their steps are in the dump"] = orphans
+        if self.steps:
+            yield f"Rows of steps, which are not billed by themselves: {len(self.steps):,}."
+        for remark, ids in self.remarks.items():
+            some = ", ".join(ids[:5]) + f" and {len(ids) - 5:,} more" * (len(ids) > 5)
+            yield f"Jobs {'that are ' * remark.startswith('left') or 'that '}{remark}: {some}."
 
 
-def _is_header(line: str) -> bool:
-    return bool(_HEADER.search(line)) and "sacct " not in line
+def read_dump(
+    text: str, columns: Sequence[str] | None, delimiter: str | None, zone: tzinfo | None
+) -> Dump:
+    def is_sound(row: Row) -> bool:
+        try:
+            Dump().add(row, zone)
+        except BadInput:
+            return False
+        return True
+
+    dump, is_json = Dump(), json_reader.is_json(text)
+    rows = _json_rows(text) if is_json else sacct_table.rows(text, columns, delimiter, is_sound)
+    for number, row in rows:
+        try:
+            dump.add(row, zone)
+        except BadInput as error:
+            raise BadInput(f"{'job' if is_json else 'line'} {number}: {error}") from None
+    if dump.steps and not dump.ids:
+        raise BadInput(
+            f"every row is a step, as of job {dump.steps[0]}: were the ids saved as decimals?"
+        )
+    return dump
 
 
-def _delimiter(line: str, columns: int | None) -> str:
-    """In a header, whatever stands between names. Otherwise the first that gives enough fields."""
-    if columns is None:
-        between = re.findall(r"[^\w%\"'/]+", line.strip())
-        marks = [mark for one in between if (mark := one.strip(" "))]
-        if between and not marks:
-            raise BadInput(
-                f"the columns are lined up with spaces, which cuts values short. Run {COMMAND}"
-            )
-        return max(set(marks), key=marks.count, default="|")
-    unusual = re.findall(r"[^\w -~]", line)
-    for candidate in "|", *unusual[:1], ";", ",":
-        if line.count(candidate) >= columns - 1:
-            return str(candidate)
-    raise BadInput(f"no delimiter splits the first line into {columns} columns: give --delimiter")
+def _json_rows(text: str) -> Iterator[tuple[int, Row]]:
+    for number, job in enumerate(json_reader.listed(text, "jobs", "sacct --json"), 1):
+        if isinstance(job, dict) and "job_state" in job:
+            raise BadInput("this is the queue and not accounting: give it to `import slurm --jobs`")
+        try:
+            yield number, _json_row(job)
+        except json_reader.MISSHAPEN as error:
+            raise BadInput(f"job {number}: {json_reader.misshapen(error)}") from None
 
 
-def _split(line: str, delimiter: str) -> list[str]:
-    # sacct never quotes, and a spreadsheet that saved the dump again does.
-    if len(delimiter) == 1 and (
-        line.startswith('"') or (delimiter in _SPREADSHEET and '"' in line)
-    ):
-        return next(csv.reader([line], delimiter=delimiter))
-    return line.split(delimiter)
-
-
-def _run(id_: str, row: Mapping[str, str], zone: tzinfo | None) -> AccountedRun | None:
-    if not re.match(r"\d", id_):
-        raise BadInput(f"{id_!r:.40} is not a job's id: are the columns in this order?")
-    nodes, elapsed = names(row["nodelist"]), _duration(row.get("elapsed", ""))
-    start, end = _span(row["start"], row["end"], elapsed, zone)
-    if not nodes or start is None or start == end:
-        return None
-    account, user, partition = (optional(row.get(n)) for n in ("account", "user", "partition"))
-    return AccountedRun(id_, start, end, account, user, partition, nodes, _allocated(row), elapsed)
+def _json_row(job: Any) -> Row:
+    """As the text would have it, so that both are read by the same rules."""
+    times, array, het = job["time"], job.get("array") or {}, job.get("het") or {}
+    states = json_reader.words(job["state"]["current"])
+    parts = array.get("job_id"), array.get("task_id"), het.get("job_id"), het.get("job_offset")
+    tres = (
+        f"{'/'.join(filter(None, (one['type'], one.get('name'))))}={one['count']}"
+        for one in job["tres"]["allocated"] or ()
+    )
+    required = job.get("required") or {}
+    memory = {"c": "memory_per_cpu", "n": "memory_per_node", "": "memory"}
+    asked = (
+        f"{n}M{per}" for per, key in memory.items() if (n := json_reader.number(required.get(key)))
+    )
+    return {
+        "jobidraw": str(job["job_id"]),
+        "jobid": json_reader.alias(*parts) or "",
+        **{name: str(job.get(name) or "") for name in Labels._fields},
+        "state": next((one for one in ("RESIZING", "REQUEUED") if one in states), states[0]),
+        **{name: str(json_reader.number(times[name])) for name in ("start", "end")},
+        "elapsedraw": str(json_reader.number(times["elapsed"])) if "elapsed" in times else "",
+        "nodelist": str(job["nodes"]),
+        "alloctres": ",".join(tres),
+        "ncpus": str(json_reader.number(required.get("CPUs"))),
+        "reqmem": next(asked, ""),
+    }
 
 
 def _span(
     start: str, end: str, elapsed: int | None, zone: tzinfo | None
-) -> tuple[int | None, int | None]:
+) -> tuple[Micros | None, Micros | None]:
     """When the clocks go back an hour repeats, and only the elapsed time says which was meant."""
     starts, ends = ([moment(text, zone, fold) for fold in (0, 1)] for text in (start, end))
     spans = [(a, b) for a, b in product(starts, ends) if a is not None and b is not None]
@@ -176,24 +159,24 @@ def _span(
     return min(spans, key=lambda span: abs(span[1] - span[0] - (elapsed or 0)))
 
 
-def _duration(text: str) -> int | None:
-    found = re.fullmatch(r"(?:(\d{1,6})-)?(\d\d):(\d\d):(\d\d)", text)
-    if found is None:
+def _elapsed(row: Row) -> int | None:
+    raw = row.get("elapsedraw", "")
+    return int(raw) * SECOND if raw.isdecimal() and len(raw) < 12 else _duration(row.get("elapsed"))
+
+
+def _duration(text: str | None) -> int | None:
+    if not text or not optional(text) or text.upper() == "INVALID":
         return None
-    days, hours, minutes, seconds = (int(part or 0) for part in found.groups())
-    return (((days * 24 + hours) * 60 + minutes) * 60 + seconds) * SECOND
+    if ":" not in text:  # A spreadsheet's fraction of a day, or some other unit.
+        raise BadInput(f"{text!r:.40} is not a duration such as 1-02:03:04")
+    return parse_duration(text) * SECOND
 
 
-def _allocated(row: Mapping[str, str]) -> dict[str, int]:
-    tres = dict(
-        part.strip().partition("=")[::2] for part in row.get("alloctres", "").lower().split(",")
-    )
-    typed = [count for name, count in tres.items() if name.startswith("gres/gpu:")]
-    gpus = [tres["gres/gpu"]] if "gres/gpu" in tres else typed
-    cpus = tres.get("cpu") or row.get("alloccpus") or row.get("ncpus") or ""
-    memory = re.fullmatch(r"(\d{1,20}(?:\.\d{1,9})?)([kmgtp]?)", tres.get("mem", "0"))
-    if not all(count.isdecimal() and len(count) < 10 for count in (cpus, *gpus)) or not memory:
-        said = row.get("alloctres") or cpus
-        raise BadInput(f"{said!r:.80} is not an exact allocation. This gives one: {COMMAND}")
-    mib = Decimal(memory[1]) * Decimal(1024) ** ("kmgtp".index(memory[2] or "m") - 1)
-    return {"cpu": int(cpus), "mem": round(mib) * MIB, "gpu": sum(map(int, gpus))}
+def _requested(text: str, cpus: int, nodes: int) -> int:
+    """Before 21.08, a last c or n says that it is for each CPU or each node."""
+    if not (found := re.fullmatch(r"([\d.]+[kmgtp]?)([cn?]?)", (optional(text) or "0").lower())):
+        raise BadInput(f"{text!r:.40} is not an amount of memory")
+    size, per = size_in(found[1]), found[2]
+    if _PER_CPU * MIB <= size < 2 * _PER_CPU * MIB:
+        size, per = size - _PER_CPU * MIB, "c"
+    return size * {"c": cpus, "n": nodes}.get(per, 1) if size < _PER_CPU * MIB else 0

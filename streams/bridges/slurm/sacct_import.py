@@ -1,7 +1,8 @@
-"""Accounting's runs as events, leaving out what the log already holds.
+"""Accounting's runs as events, given what the log already holds.
 
-A bridge may have published the same run with other times or sizes, and an earlier import may have
-been cut short. So the importer reads the log first, and that also shows it the runaway jobs.
+A run that has ended gets a record, which is what bills it. A run that the log has never seen also
+gets a start and a finish, so that the pools of the past show it. The importer reads the log first:
+to leave out what is there, to keep the split over nodes that a bridge saw, and to find runaways.
 """
 
 from collections import defaultdict
@@ -9,17 +10,24 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Final, NamedTuple
 
+from msgspec import structs
+
 from resledger.projections.fold.tracker import FactTracker
 from resledger.schemas.errors import BadInput
 from resledger.schemas.events import (
+    Amounts,
     Event,
+    JobAccounted,
     JobFinished,
+    JobResized,
     JobStarted,
+    ListedJob,
     Resync,
+    Suspension,
     WorkerEvent,
 )
-from resledger.schemas.times import SECOND, Micros
-from resledger.streams.bridges.slurm.sacct import AccountedRun
+from resledger.schemas.times import END_OF_TIME, SECOND, Micros
+from resledger.streams.bridges.slurm.records import AccountedRun, linked, records, shares
 
 _ACCOUNTING_LAG: Final = 60 * SECOND
 
@@ -37,12 +45,40 @@ class Plan:
     events: list[Event] = field(default_factory=list)
     new: int = 0
     known: int = 0
-    estimated: int = 0
+    corrected: int = 0  # Of the known, those that get a record.
+    split: int = 0  # Evenly over several nodes.
+    billed_twice: list[str] = field(default_factory=list)
     runaways: list[Runaway] = field(default_factory=list)
 
 
-def _alias(run: AccountedRun) -> str:
-    """For a run that the fold would take for a stale repeat of another with the same id."""
+@dataclass
+class _Life:
+    """A run on one node, as the log's starts, resizes and finishes have it."""
+
+    start: int
+    first: Amounts
+    last: Amounts
+    alive_at: int
+    end: int | None = None
+    suspensions: list[Suspension] = field(default_factory=list)
+    suspended_at: Micros | None = None
+
+
+@dataclass
+class _Held:
+    """What the log has of one job on one node."""
+
+    lives: list[_Life] = field(default_factory=list)
+    records: dict[tuple[int, int | None], JobAccounted] = field(default_factory=dict)
+
+
+def _key(record: JobAccounted) -> tuple[int, int | None]:
+    """A later record with the same key supersedes it."""
+    return record.start, record.end if record.continued else None
+
+
+def _second_name(run: AccountedRun) -> str:
+    """What the first release called a run that followed another of its job."""
     return f"{run.id}@{run.start // SECOND}"
 
 
@@ -50,20 +86,14 @@ class ImportPlanner:
     """What a log says of the jobs in a dump. Give it each of the log's events."""
 
     def __init__(self, runs: Sequence[AccountedRun]) -> None:
-        self._runs = sorted(
-            {(run.id, run.start): run for run in runs}.values(), key=lambda r: r.start
-        )
-        self._ids = {name for run in runs for name in (run.id, _alias(run))}
-        self._by_place = {(run.nodes[0], run.start): run.id for run in runs}
+        self._runs = linked(runs)
+        self._places = {(node, run.start): run.id for run in runs for node in run.nodes[:1]}
+        self._names = {name for run in runs for name in (run.id, run.alias, _second_name(run))}
         self._watched = {node for run in runs if run.end is None for node in run.nodes}
         self._facts = FactTracker()
-        self._starts: dict[str, set[int]] = defaultdict(set)
-        self._started_on: set[tuple[str, str, int]] = set()
-        self._listed: set[tuple[str, int | None]] = set()  # Each run that a resync has listed.
-        self._ends: dict[str, list[int]] = defaultdict(list)
-        self._seen: dict[str, int] = {}
-        self._seen_on: dict[tuple[str, str], int] = {}
+        self._held: dict[tuple[str, str], _Held] = defaultdict(_Held)
         self._resyncs: dict[str, list[int]] = defaultdict(list)
+        self._ids: dict[str, str] = {}  # By alias.
         self._respelt: dict[str, str] = {}
 
     def apply(self, partition: int, offset: int, event: Event) -> None:
@@ -71,106 +101,214 @@ class ImportPlanner:
             return
         if isinstance(event, Resync):
             for listed in event.jobs:
-                self._note(event, listed.job, listed.started_at)
-                if listed.job in self._ids:
-                    self._listed.add((listed.job, listed.started_at))
+                self._note(event, listed, listed.started_at)
             if event.complete and event.worker in self._watched:
                 self._resyncs[event.worker].append(event.at)
         elif isinstance(event, JobStarted):
-            self._note(event, event.job, event.at)
-            if event.job in self._ids:
-                self._started_on.add((event.worker, event.job, event.at))
-            twin = self._by_place.get((event.worker, event.at))
-            if twin and event.job not in self._ids and _is_raw(twin) != _is_raw(event.job):
-                self._respelt[twin] = event.job
-        elif isinstance(event, JobFinished) and event.job in self._ids:
-            self._note(event, event.job, None)
-            self._ends[event.job].append(event.at)
+            self._note(event, event, event.at)
+        elif isinstance(event, JobResized):
+            self._note(event, event, None)
+        elif isinstance(event, JobAccounted) and self._is_ours(event, event, event.start):
+            self._held[event.worker, event.job].records[_key(event)] = event
+        elif isinstance(event, JobFinished) and (held := self._held.get((event.worker, event.job))):
+            for life in held.lives[-1:]:
+                life.end = event.at if life.end is None else life.end
 
-    def _note(self, event: WorkerEvent, job: str, start: int | None) -> None:
-        at, place = event.at, (event.worker, job)
-        if job in self._ids:
-            self._seen_on[place] = max(at, self._seen_on.get(place, 0))
-            self._seen[job] = max(at, self._seen.get(job, 0))
-            self._starts[job].update([] if start is None else [start])
+    def _is_ours(
+        self,
+        event: WorkerEvent,
+        job: JobStarted | JobResized | JobAccounted | ListedJob,
+        start: int | None,
+    ) -> bool:
+        if (alias := getattr(job, "alias", None)) and alias in self._names:
+            self._ids[alias] = job.job
+            self._names.add(job.job)
+        elif job.job not in self._names and not alias:
+            twin = self._places.get((event.worker, Micros(start or 0)))
+            if twin and _is_raw(twin) != _is_raw(job.job):
+                self._respelt[twin] = job.job
+        return job.job in self._names
+
+    def _note(
+        self, event: WorkerEvent, job: JobStarted | JobResized | ListedJob, start: int | None
+    ) -> None:
+        if not self._is_ours(event, job, start):
+            return
+        lives = self._held[event.worker, job.job].lives
+        if not lives or (start is not None and abs(start - lives[-1].start) >= SECOND):
+            lives.append(_Life(event.at if start is None else start, job.reserved, {}, event.at))
+        life = lives[-1]
+        life.alive_at = max(life.alive_at, event.at)
+        if job.suspended:
+            life.suspended_at = life.suspended_at or event.at
+            return
+        if life.suspended_at:
+            life.suspensions.append(Suspension(life.suspended_at, event.at))
+        life.last, life.suspended_at = job.reserved, None
 
     def plan(self, dumped_at: int) -> Plan:
-        for ours, theirs in self._respelt.items():
-            if ours not in self._starts:
+        plan, before = Plan(), None
+        for run in map(self._as_named, self._runs):
+            if run.id in self._respelt and not self._is_known(run.id, run):
                 raise BadInput(
-                    f"job {ours} may be the log's {theirs}, as JobID and JobIDRaw spell array "
-                    "tasks differently. Dump again with the one that the log has"
+                    f"job {run.id} may be the log's {self._respelt[run.id]}, as JobID and JobIDRaw "
+                    "spell array tasks differently. Dump again with both columns"
                 )
-        plan = Plan()
-        by_job = defaultdict(list)
-        for run in self._runs:
-            by_job[run.id].append(run)
-        for runs in by_job.values():
-            for run in self._joined(runs):
-                plan.events += self._events(plan, run, dumped_at)
-        plan.events.sort(key=lambda event: (event.at, type(event) is not JobFinished))
+            after_resize = (
+                before if before and before.continues_on and before.id == run.id else None
+            )
+            if after_resize and after_resize.start == run.start:
+                plan.billed_twice.append(run.id)
+            plan.events += self._events(plan, self._unless_cut(run), after_resize, dumped_at)
+            before = run
+        plan.events.sort(key=lambda event: (event.at, type(event) is JobStarted))
         return plan
 
-    def _joined(self, runs: list[AccountedRun]) -> list[AccountedRun]:
-        """Accounting splits a job at a resize. A bridge that followed it across did not."""
-        joined = runs[:1]
-        for run in runs[1:]:
-            kept = set(run.nodes).intersection(joined[-1].nodes)
-            seen = any(self._seen_on.get((node, run.id), 0) > run.start for node in kept)
-            followed = seen and not self._began(run.id, run)
-            if joined[-1].end == run.start and followed and self._began(run.id, joined[-1]):
-                joined[-1] = replace(joined[-1], end=run.end)
-            else:
-                joined.append(run)
-        return joined
+    def _as_named(self, run: AccountedRun) -> AccountedRun:
+        """Under the name that the log already has for it."""
+        if run.id in self._ids:
+            return replace(run, id=self._ids[run.id], alias=run.id)
+        others = filter(None, (_second_name(run), run.alias))
+        name = next((one for one in others if self._is_known(one, run)), None)
+        return replace(run, id=name) if name else run
 
-    def _began(self, job: str, run: AccountedRun) -> bool:
-        # A bridge dates a start a little early if it saw it in the same instant.
-        starts = self._starts.get(job, ())
-        return any(run.start - SECOND < start < (run.end or start + 1) for start in starts)
+    def _is_known(self, name: str, run: AccountedRun) -> bool:
+        return any((node, name) in self._held for node in run.nodes)
 
-    def _events(self, plan: Plan, run: AccountedRun, dumped_at: int) -> Iterator[Event]:
-        job = run.id
-        if not self._began(job, run) and self._seen.get(job, -1) >= run.start:
-            job = _alias(run)
-        known = self._began(job, run)
-        on = [node for node in run.nodes if self._tracks(node, job, run)]
-        if run.end is None and not on and (gone_at := self._gone_at(job, run)):
-            certain = gone_at < dumped_at + _ACCOUNTING_LAG
-            ended = any(end > dumped_at - _ACCOUNTING_LAG for end in self._ends.get(job, ()))
-            if not ended:
-                plan.runaways.append(Runaway(run, self._seen.get(job, run.start), certain))
-                return
-        missing = self._unwritten(job, run) if known else set(run.nodes)
-        plan.known += not missing
-        if missing:
-            plan.new += 1
-            plan.estimated += len(run.nodes) > 1
-            on = [node for node in run.nodes if node in missing or node in on]
-            labels = run.account, run.user, run.partition
-            for node, share in run.shares():
-                if node in missing:
-                    yield JobStarted(Micros(run.start), node, job, share, *labels)
-        if run.end is not None:
-            self._seen[job] = max(run.end, self._seen.get(job, 0))
-            yield from (JobFinished(Micros(run.end), node, job) for node in on)
+    def _life(self, node: str, run: AccountedRun) -> _Life | None:
+        lives = self._held.get((node, run.id), _Held()).lives
+        for life in lives:
+            is_open = life is lives[-1] and self._is_tracked(node, run.id)
+            until = END_OF_TIME if is_open else life.end or life.alive_at
+            began_with = run.start - SECOND < life.start <= run.start
+            if began_with or (life.start < (run.end or END_OF_TIME) and run.start < until):
+                return life
+        return None
 
-    def _unwritten(self, job: str, run: AccountedRun) -> set[str]:
-        """The nodes that an interrupted import did not reach. A bridge's run has none."""
-        written = {node for node in run.nodes if (node, job, run.start) in self._started_on}
-        cut_short = written and (job, run.start) not in self._listed
-        return set(run.nodes) - written if cut_short else set()
+    def _is_tracked(self, node: str, job: str) -> bool:
+        return node in self._facts.workers and job in self._facts.workers[node].jobs
 
-    def _tracks(self, node: str, name: str, run: AccountedRun) -> bool:
-        worker = self._facts.workers.get(node)
-        job = worker and worker.jobs.get(name)
-        return bool(job and (run.end is None or job.started_at < run.end))
+    def _unless_cut(self, run: AccountedRun) -> AccountedRun:
+        """`sacct -T`, or `-E` at a resize, gives an End to a run that the log saw go on."""
+        lives = {node: life for node in run.nodes if (life := self._life(node, run))}
+        end = (run.end or END_OF_TIME) + _ACCOUNTING_LAG
+        outlived = frozenset(node for node, life in lives.items() if life.alive_at > end)
+        if run.continues_on or not outlived:
+            return run
+        is_resized = run.state == "RESIZING" or len(outlived) < len(run.nodes)
+        return replace(run, continues_on=outlived) if is_resized else replace(run, end=None)
 
-    def _gone_at(self, job: str, run: AccountedRun) -> int | None:
-        """When the controller was first heard from without it."""
-        seen = max(run.start, self._seen.get(job, 0))
+    def _events(
+        self, plan: Plan, run: AccountedRun, after_resize: AccountedRun | None, dumped_at: int
+    ) -> list[Event]:
+        lives = {node: life for node in run.nodes if (life := self._life(node, run))}
+        recorded = {node for node in run.nodes if self._covering(node, run)}
+        if run.end is None and not recorded and (runaway := self._runaway(run, lives, dumped_at)):
+            plan.runaways.append(runaway)
+            return []
+        unseen = set(run.nodes) - lives.keys() - recorded
+        events = list(self._in_pools(run, after_resize, unseen, lives))
+        billing = list(self._billing(run, lives)) if run.end is not None else []
+        plan.new += bool(unseen)
+        plan.split += bool(unseen) and len(run.nodes) > 1
+        plan.known += not unseen
+        plan.corrected += not unseen and bool(billing)
+        return [*events, *billing]
+
+    def _in_pools(
+        self,
+        run: AccountedRun,
+        after_resize: AccountedRun | None,
+        unseen: set[str],
+        lives: dict[str, _Life],
+    ) -> Iterator[Event]:
+        account, user, partition, qos = run.labels
+        for node, share in shares(run):
+            held = self._held.get((node, run.id), _Held()).lives
+            if node in unseen and (run.start == run.end or (held and held[-1].start > run.start)):
+                continue  # It held nothing, or its finish could end a later run.
+            billed = {name: n for name, n in share.items() if name == "billing" or "/" in name}
+            reserved = {name: n for name, n in share.items() if name not in billed}
+            if node in unseen and after_resize and node in after_resize.continues_on:
+                yield JobResized(
+                    after_resize.end or run.start, node, run.id, reserved, None, billed or None
+                )
+            elif node in unseen:
+                follows = any(life.end == run.start for life in held)  # It would count as stale.
+                start = JobStarted(
+                    Micros(run.start + follows), node, run.id, reserved, account, user
+                )
+                more = {"billed": billed or None, "qos": qos, "alias": run.alias, "estimated": True}
+                yield structs.replace(start, partition=partition, **more)
+            if node in unseen and run.state == "SUSPENDED" and run.end is None:
+                paused_at = Micros(run.start + max(run.elapsed or 0, 1))
+                yield JobResized(paused_at, node, run.id, reserved, suspended=True)
+            is_open = node in lives and lives[node] is held[-1] and self._is_tracked(node, run.id)
+            if run.end and node not in run.continues_on and (node in unseen or is_open):
+                yield JobFinished(run.end, node, run.id)
+
+    def _covering(self, node: str, run: AccountedRun) -> list[JobAccounted]:
+        """The log's records that already bill all of the run's time."""
+        return [
+            one
+            for one in self._held.get((node, run.id), _Held()).records.values()
+            if one.start <= run.start and (run.end or run.start + 1) <= one.end
+        ]
+
+    def _billing(self, run: AccountedRun, lives: dict[str, _Life]) -> Iterator[JobAccounted]:
+        seen = [
+            {node: getattr(one, when) for node, one in lives.items()} for when in ("first", "last")
+        ]
+        pauses = next((life.suspensions for life in lives.values()), [])
+        wanted = list(records(run, run.end or run.start, seen, pauses))
+        same = {
+            one.worker: old
+            for one in wanted
+            for old in self._covering(one.worker, run)
+            if (old.start, old.end) == (one.start, one.end)
+        }
+        is_alike = len(same) == len(wanted) and _says_no_more(run, list(same.values()))
+        for record in wanted:
+            old = same.get(record.worker)
+            if old and old.continued:
+                record = structs.replace(record, continued=True)
+            if old and is_alike and old.continued == record.continued:
+                continue
+            if not old and not record.continued and self._covering(record.worker, run):
+                continue  # It is a piece of a longer run, as `sacct -T` cuts them.
+            for piece in self._held.get((record.worker, run.id), _Held()).records.values():
+                is_inside = record.start <= piece.start and piece.end <= record.end
+                if is_inside and not piece.continued and _key(piece) != _key(record):
+                    yield structs.replace(piece, at=record.at, end=piece.start, suspensions=None)
+            yield record
+
+    def _runaway(
+        self, run: AccountedRun, lives: dict[str, _Life], dumped_at: int
+    ) -> Runaway | None:
+        if any(self._is_tracked(node, run.id) for node in lives):
+            return None
+        ends = [life.end for life in lives.values() if life.end]
+        seen = max([run.start, *ends, *(life.alive_at for life in lives.values())])
         heard = [at for node in run.nodes for at in self._resyncs.get(node, ()) if at > seen]
-        return min([*heard, *(end for end in self._ends.get(job, ()) if end >= seen)], default=None)
+        gone_at = min([*heard, *ends], default=None)  # When the controller first lacked it.
+        if gone_at is None or any(end > dumped_at - _ACCOUNTING_LAG for end in ends):
+            return None
+        return Runaway(run, seen, gone_at < dumped_at + _ACCOUNTING_LAG)
+
+
+def _says_no_more(run: AccountedRun, old: list[JobAccounted]) -> bool:
+    """A dump with fewer columns, or another split of the same totals, corrects nothing."""
+    labels = zip(run.labels, (old[0].account, old[0].user, old[0].partition, old[0].qos))
+    paused = sum(one.end - one.start for one in old[0].suspensions or ())
+    return (
+        all(
+            sum(one.reserved.get(name, 0) for one in old) == n
+            for name, n in run.allocated.items()
+            if n
+        )
+        and all(ours in (None, theirs) for ours, theirs in labels)
+        and (run.elapsed is None or paused == run.suspended)
+    )
 
 
 def _is_raw(job: str) -> bool:
