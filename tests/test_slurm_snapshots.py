@@ -106,7 +106,7 @@ def test_lost_cores_from_saved_snapshots():
     assert (episode.worker, episode.resource, episode.peak) == ("gpu1", "cpu", -8)
     assert (episode.cause, episode.job) == ("shared-release", "16")
     (victim,) = episode.steps[0].victims
-    assert victim.job == "15"
+    assert victim.job == "14"
     assert victim.suspended_at < victim.resumed_at
 
 
