@@ -28,7 +28,7 @@ from resledger.projections.drift import sentences
 from resledger.projections.drift.faults import Fault, group
 from resledger.projections.drift.sentences import Spell, counted
 from resledger.projections.drift.verdict import Audit, Scope, conclude, tally_tables
-from resledger.projections.ledger import count_rejected
+from resledger.projections.shard.shard import count_rejected
 from resledger.projections.tables.catalog import COUNTS, DRIFT, REPORTS, TIMING, WITHHELD
 from resledger.schemas.rows import UnconfirmedRun
 from resledger.schemas.times import END_OF_TIME, spelling

@@ -4,17 +4,13 @@ from collections.abc import Iterable
 from typing import Any, Self
 
 from resledger.projections.fold.topology import Topology
-from resledger.projections.shard.shard import Shard, fold_batch
+from resledger.projections.shard.shard import Shard, count_rejected, fold_batch
 from resledger.projections.tables.query import Query, R, Table, combine, select
 from resledger.schemas.batch import EventBatch
 from resledger.schemas.errors import BadInput
 from resledger.schemas.events import Event, Round, TopologyEvent, validated
 from resledger.schemas.partitioning import partition_of
 from resledger.schemas.position import TOPOLOGY
-
-
-def count_rejected(counts: Iterable[tuple[str, int]]) -> int:
-    return sum(count for reason, count in counts if reason.startswith("rejected-"))
 
 
 class Ledger:

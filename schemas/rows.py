@@ -1,7 +1,6 @@
 """What the ledger answers with: the rows of its tables, and the record of a rejection."""
 
 from datetime import datetime
-from decimal import Decimal
 from typing import Final
 
 import msgspec
@@ -235,13 +234,6 @@ class FitRow(Row, frozen=True):
     worker: str
     fits: bool
     reason: str | None
-
-
-class UsageRow(Row, frozen=True):
-    bucket: datetime | None
-    label: str | None
-    reserved_seconds: dict[str, int | Decimal]
-    charged_seconds: dict[str, int | Decimal]
 
 
 class ChangeRow(Row, frozen=True):

@@ -22,6 +22,7 @@ LAYERS = [
     "streams.outputs",
     "streams.checkpoints",
     "streams.replay",
+    "streams.history",
     "streams.worker",
     "streams.transfer",
     "streams.bridges",

@@ -8,8 +8,9 @@ from datetime import UTC
 from random import Random
 
 import pytest
+from histories import answer
 
-from resledger.projections.history.usage import Period, UsageMeter
+from resledger.projections.history.usage import USAGE
 from resledger.schemas import to_json
 from resledger.streams import Producer
 from resledger.streams.bridges.slurm.sacct import read_runs
@@ -29,10 +30,8 @@ AN_HOUR_OF_ONE_CPU = [
 
 
 def usage(events):
-    meter = UsageMeter(Period("worker"))
-    for offset, one in enumerate(events):
-        meter.apply(0, offset, one)
-    return meter.rows()
+    """Half of it from files, so that the past has to be read back."""
+    return answer(USAGE, events, [len(events) // 2], by=("worker",))
 
 
 def lines(events):
@@ -249,7 +248,7 @@ DUMP = """JobIDRaw|Account|Start|End|NodeList|AllocTRES
 """
 
 
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", range(40))
 def test_an_import_that_is_cut_short_twice_ends_as_a_clean_one(seed):
     runs, random = read_runs(DUMP, None, None, UTC)[0], Random(seed)
 

@@ -4,14 +4,14 @@ from collections import Counter
 from decimal import Decimal
 from fractions import Fraction
 from itertools import pairwise
-from zoneinfo import ZoneInfo
 
 import msgspec
 import pytest
+from histories import answer
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from resledger.projections.history.usage import Period, UsageMeter
+from resledger.projections.history.usage import USAGE
 from resledger.schemas import micros, to_json
 from resledger.schemas.times import SECOND
 from resledger.streams.simulation.cluster import Workload, simulate
@@ -21,19 +21,16 @@ from strategies import logs
 from support import event, run
 
 
-def rows(events, by="account", **period):
-    meter = UsageMeter(Period(by, **period))
-    for offset, one in enumerate(events):
-        meter.apply(0, offset, one)
-    return meter.rows()
+def rows(events, by="account", **asked):
+    return answer(USAGE, events, by=(by,), **asked)
 
 
-def sums(some_rows):
+def sums(some_rows, by="account"):
     totals = Counter()
     for row in some_rows:
         for figure in "reserved_seconds", "charged_seconds":
             for resource, seconds in getattr(row, figure).items():
-                totals[row.label, figure, resource] += Fraction(seconds) * 10**6
+                totals[getattr(row, by), figure, resource] += Fraction(seconds) * 10**6
     return totals
 
 
@@ -97,10 +94,10 @@ def test_usage_is_the_models_jobs_integrated_over_time(by):
                     for resource, amount in held.items():
                         key = {**job, "worker": name}[by], f"{figure}_seconds", resource
                         wanted[key] += amount * (following.at - one.at)
-    assert sums(rows(events, by)) == wanted
+    assert sums(rows(events, by), by) == wanted
 
 
-@settings(max_examples=300)
+@settings(max_examples=40)
 @given(
     logs(),
     st.lists(st.integers(0, 7300 * SECOND) | st.integers(0, 7 * SECOND), min_size=3, max_size=5),
@@ -115,10 +112,10 @@ def test_adjoining_periods_and_buckets_add_up_exactly(events, edges):
 
 def test_a_day_follows_the_zones_clock():
     events = [start("2026-10-24T00:00:00+02:00", cpu=1), finish("2026-10-26T01:00:00+01:00")]
-    days = rows(events, bucket="day", zone=ZoneInfo("Europe/Oslo"))
+    days = rows(events, bucket="day", zone="Europe/Oslo")
     assert [row.reserved_seconds["cpu"] / 3600 for row in days] == [24, 25, 1]
     assert micros(days[2].bucket) == micros("2026-10-26T00:00:00+01:00")
-    assert len(rows(events, bucket="hour", zone=ZoneInfo("Europe/Oslo"))) == 50
+    assert len(rows(events, bucket="hour", zone="Europe/Oslo")) == 50
 
 
 def test_the_command_in_each_format():

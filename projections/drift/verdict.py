@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Final
 
@@ -97,11 +97,12 @@ class Tally:
 
     def close(self, drift: Drift) -> None:
         """Count what is still open at the end of the log."""
-        for worker, watch in list(drift.watches.items()):
+        for one in still_open(drift):
+            self.on_ended(*one)
+        for worker, watch in drift.watches.items():
             if row := timing_row(worker, watch.state):
                 self.timing.append(replace(row, unjudged=self.unjudged[worker]))
             self.withheld += withheld_rows(worker, watch.state)
-            drift.forget(worker)
 
     def add(self, other: "Tally") -> None:
         self.episodes |= other.episodes
@@ -110,6 +111,7 @@ class Tally:
         self.runs += other.runs
         self.timing += other.timing
         self.withheld += other.withheld
+        self.short_of_evidence |= other.short_of_evidence
 
     def on_compared(self, report: PoolReported) -> None:
         covers, at = self.scope.covers, report.at
@@ -122,25 +124,41 @@ class Tally:
 
     def on_ended(self, worker: str, series: Series, run: Run, episode: Episode | None) -> None:
         if episode is None:
-            span = as_datetime(run.first_seen), as_datetime(run.last_seen)
-            key = worker, series.resource, series.basis
-            peak = exact(series.resource, run.peak)
-            self._unconfirmed(UnconfirmedRun(*key, *span, peak, run.reports))
-        elif self.scope.meets(episode):
+            self.note_unconfirmed(unconfirmed_run(worker, series, run))
+        else:
+            self.note_episode(episode, run.evidence_lost)
+
+    def note_episode(self, episode: Episode, evidence_lost: bool) -> None:
+        if self.scope.meets(episode):
             self.episodes[key_of(episode)] = episode
-            if run.evidence_lost:
-                self.short_of_evidence.add(worker)
+            if evidence_lost:
+                self.short_of_evidence.add(episode.worker)
 
     def on_withdrawn(self, key: EpisodeKey) -> None:
         if one := self.episodes.pop(key, None):
-            self._unconfirmed(UnconfirmedRun(*key, one.last_seen, one.peak, one.reports))
+            self.note_unconfirmed(UnconfirmedRun(*key, one.last_seen, one.peak, one.reports))
 
-    def _unconfirmed(self, run: UnconfirmedRun) -> None:
+    def note_unconfirmed(self, run: UnconfirmedRun) -> None:
         if self.scope.covers(
             run.worker, run.resource, micros(run.first_seen), micros(run.last_seen)
         ):
             self.unconfirmed += 1
             self.runs += [run] * self.scope.list_unconfirmed
+
+
+def still_open(drift: Drift) -> Iterator[tuple[str, Series, Run, Episode | None]]:
+    """What an observer would be told if the log ended here."""
+    for worker, watch in drift.watches.items():
+        episodes = {(one.resource, one.basis): one for one in drift.open_episodes(worker)}
+        for series, run in watch.open_runs():
+            yield worker, series, run, episodes.get((series.resource, series.basis))
+
+
+def unconfirmed_run(worker: str, series: Series, run: Run) -> UnconfirmedRun:
+    span = as_datetime(run.first_seen), as_datetime(run.last_seen)
+    return UnconfirmedRun(
+        worker, series.resource, series.basis, *span, exact(series.resource, run.peak), run.reports
+    )
 
 
 def tally_tables(
@@ -169,7 +187,7 @@ def conclude(tally: Tally, rejected: int) -> Audit:
     Bytes and cores do not compare, so size is an episode's rank among those of its resource.
     """
     scope, sizes = tally.scope, defaultdict(list)
-    paired = pair_workers(list(tally.episodes.values()))
+    paired = pair_workers(sorted(tally.episodes.values(), key=key_of))
     episodes = [one for one in paired if scope.resource in (None, one.resource)]
     for one in episodes:
         sizes[one.resource].append(min(one.peak, -one.peak))

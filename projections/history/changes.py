@@ -1,29 +1,25 @@
 """The timeline of the cluster itself: each definition, drain and restart, and what it changed."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import Final
+from typing import Any, Final
 
 from resledger.projections.fold.facts import Worker
 from resledger.projections.fold.fixed_point import exact_all
 from resledger.projections.fold.topology import Topology, describe_order, subject
-from resledger.projections.fold.tracker import FactTracker
 from resledger.schemas import hosts
 from resledger.schemas.amounts import amount, amounts
+from resledger.schemas.batch import EventBatch
 from resledger.schemas.events import (
     AccountDefined,
-    Event,
     PartitionDefined,
     ReservationDefined,
-    Round,
     SchedulerStarted,
     TopologyEvent,
     WorkerDeclared,
     WorkersOrdered,
     WorkerStatus,
 )
-from resledger.schemas.rows import ChangeRow
-from resledger.schemas.times import as_datetime, duration, rfc3339
+from resledger.schemas.times import duration, rfc3339
 
 # Each aspect of a definition is one value, or a set whose members come and go.
 Aspects = dict[str, str | frozenset[str]]
@@ -33,25 +29,36 @@ _WORKING: Final = "OK", None
 _STATUS_CHANGES: Final = {"OK": "resumed", "CLOSED": "drained", "UNAVAIL": "down"}
 
 
-class ChangeLog:
-    def __init__(self, since: int, until: int) -> None:
-        self.rows: list[ChangeRow] = []
-        self._period = range(since, until)
-        self._topology = Topology()
-        self._workers: dict[int, FactTracker] = defaultdict(FactTracker)
-        self._present: dict[tuple[str, str], Aspects] = {}
-        self._statuses: dict[str, tuple[str, str | None]] = {}
+class _Changes:
+    def __init__(self) -> None:
+        self.rows: list[tuple[Any, ...]] = []  # Of the `changes` table.
+        self.number = 0  # Of the next one.
 
-    def apply(self, partition: int, offset: int, event: Event) -> None:
-        facts = self._workers[partition]
-        if isinstance(event, TopologyEvent):
-            before = self._topology.latest.get(subject(event))
-            if not self._topology.apply(offset, event):
-                self._define(before, event)
-        elif isinstance(event, Round):
-            facts.forget_removed(event.at)
-        elif not facts.apply(offset, event) and isinstance(event, WorkerDeclared | WorkerStatus):
-            self._update(event, facts.workers[event.worker])
+    def _add(self, at: int, key: tuple[str, str], change: str, detail: str) -> None:
+        self.rows.append((self.number, at, *key, change, detail))
+        self.number += 1
+
+    def _compare(
+        self, at: int, key: tuple[str, str], old: Aspects | None, new: Aspects | None
+    ) -> None:
+        if old != new:
+            change = "added" if old is None else "removed" if new is None else "changed"
+            self._add(at, key, change, "; ".join(_differences(old or {}, new or {})))
+
+
+class TopologyChanges(_Changes):
+    """Whoever folds the topology folds all of it, so these rows are never written."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._topology = Topology()
+
+    def apply(self, batch: EventBatch) -> None:
+        for offset, event in batch.events:
+            if isinstance(event, TopologyEvent):
+                before = self._topology.latest.get(subject(event))
+                if not self._topology.apply(offset, event):
+                    self._define(before, event)
 
     def _define(self, before: TopologyEvent | None, event: TopologyEvent) -> None:
         key = subject(event)
@@ -62,38 +69,36 @@ class ChangeLog:
             if isinstance(before, WorkersOrdered) and before.workers != event.workers:
                 self._add(event.at, key, "changed", describe_order(before.workers, event.workers))
         else:
-            self._compare(event.at, key, _definition(event))
+            self._compare(event.at, key, _definition(before), _definition(event))
 
-    def _update(self, event: WorkerDeclared | WorkerStatus, worker: Worker) -> None:
-        key, aspects = ("worker", event.worker), None
+
+class WorkerChanges(_Changes):
+    """Of one partition of the log."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.present: dict[str, Aspects] = {}
+        self.statuses: dict[str, tuple[str, str | None]] = {}
+
+    def apply(self, event: WorkerDeclared | WorkerStatus, worker: Worker) -> None:
+        """Given the facts as the event left them."""
+        key, before = ("worker", event.worker), self.present.pop(event.worker, None)
         if worker.declared and worker.status != "REMOVED":
-            aspects = _devices(worker.devices.items())
+            aspects = self.present[event.worker] = _devices(worker.devices.items())
             aspects |= {
                 name: amount(name, size) for name, size in exact_all(worker.capacity).items()
             }
-        self._compare(event.at, key, aspects)
-        status, last = (worker.status, worker.reason), self._statuses.get(event.worker, _WORKING)
+        self._compare(event.at, key, before, self.present.get(event.worker))
+        status, last = (worker.status, worker.reason), self.statuses.get(event.worker, _WORKING)
         if worker.status == "REMOVED":
-            self._statuses.pop(event.worker, None)
+            self.statuses.pop(event.worker, None)
         elif worker.status != "RECONCILING" and status != last:  # Every restart brings that one.
-            self._statuses[event.worker] = status
+            self.statuses[event.worker] = status
             if (worker.status, last[0]) != ("OK", "OK"):
                 self._add(event.at, key, _STATUS_CHANGES[worker.status], worker.reason or "")
 
-    def _add(self, at: int, key: tuple[str, str], change: str, detail: str) -> None:
-        if at in self._period:
-            self.rows.append(ChangeRow(as_datetime(at), *key, change, detail))
 
-    def _compare(self, at: int, key: tuple[str, str], new: Aspects | None) -> None:
-        old = self._present.pop(key, None)
-        if new is not None:
-            self._present[key] = new
-        if old != new:
-            change = "added" if old is None else "removed" if new is None else "changed"
-            self._add(at, key, change, "; ".join(_differences(old or {}, new or {})))
-
-
-def _definition(event: TopologyEvent) -> Aspects | None:
+def _definition(event: TopologyEvent | None) -> Aspects | None:
     if isinstance(event, AccountDefined):
         return {"parent": event.parent} if event.parent else {}
     if not isinstance(event, PartitionDefined | ReservationDefined):

@@ -1,7 +1,7 @@
 """Everything derived from one partition of the log: the live fold, checked by the rebuild."""
 
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import fields
 from datetime import datetime
 from types import FunctionType
@@ -182,6 +182,10 @@ def fold_batch(part: Shard | Topology, batch: EventBatch) -> int:
         part.counts[f"rejected-{rejected.reason}"] += 1
     part.offset = batch.end
     return applied
+
+
+def count_rejected(counts: Iterable[tuple[str, int]]) -> int:
+    return sum(count for reason, count in counts if reason.startswith("rejected-"))
 
 
 def is_compiled() -> bool:

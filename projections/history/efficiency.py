@@ -1,0 +1,89 @@
+"""Efficiency: what jobs reserved of one resource, against what their samples show that they used.
+
+Each stretch of a run has one peak and one mean. A period counts its share of the stretch at those.
+Time with no sample is no evidence of waste, so it is kept apart.
+"""
+
+from itertools import chain
+from typing import Any, Final
+
+from resledger.projections.fold.topology import Topology
+from resledger.projections.history.amounts import millionths, seconds_of
+from resledger.projections.history.question import (
+    LABELS,
+    Asked,
+    Database,
+    Question,
+    in_order,
+    limited,
+    listed,
+    matching,
+    on_machines,
+    one_of,
+    spans,
+)
+from resledger.projections.history.schema import RUNS
+from resledger.schemas.history_rows import EfficiencyRow
+
+
+def efficiency_columns(asked: Asked) -> list[str]:
+    """A job has a row for each of its workers, since memory runs out on one of them."""
+    more = ["alias", "worker"] if "job" in asked.by else []
+    return list(dict.fromkeys([*asked.by, *more]))
+
+
+def _select(database: Database, asked: Asked) -> list[tuple[Any, ...]]:
+    tests = matching(database, asked.where), one_of(database, "resource", [asked.resource or "mem"])
+    columns = efficiency_columns(asked)
+    sql = f"""
+        SELECT {listed(columns)}
+            coalesce(sum(reserved * length) FILTER (peak IS NOT NULL), 0) AS asked,
+            coalesce(sum(mean * length), 0) AS used, coalesce(sum(peak * length), 0) AS needed,
+            coalesce(sum(reserved * length) FILTER (peak IS NULL), 0) AS unmeasured
+        FROM (
+            SELECT *, weight * (b - a) AS length
+            FROM {spans(database, RUNS, asked, *tests, on_machines(database))}
+        ) GROUP BY ALL HAVING asked != 0 OR needed != 0 OR unmeasured != 0
+    """
+    if asked.top and "worker" in columns:  # Then no other partition adds to a row.
+        order = "".join(f', "{column}" NULLS FIRST' for column in columns)
+        sql += f"ORDER BY asked - needed DESC {order} LIMIT {asked.top:d}"
+    return [(*row[:-4], *map(millionths, row[-4:])) for row in limited(database, sql)]
+
+
+def _combine(partials: list[Any], asked: Asked, topology: Topology) -> list[EfficiencyRow]:
+    """The most waste first."""
+    totals: dict[tuple[Any, ...], list[int]] = {}
+    for row in chain(*partials):
+        key = tuple(row[:-4])
+        totals[key] = [old + new for old, new in zip(totals.get(key, [0] * 4), row[-4:])]
+    rows = []
+    for key in sorted(totals, key=lambda key: (totals[key][2] - totals[key][0], in_order(key))):
+        reserved, used, peak, unmeasured = totals[key]
+        rows.append(
+            EfficiencyRow(
+                **dict(zip(efficiency_columns(asked), key)),
+                resource=asked.resource or "mem",
+                reserved_seconds=seconds_of(reserved),
+                used_seconds=seconds_of(used),
+                peak_seconds=seconds_of(peak),
+                unmeasured_seconds=seconds_of(unmeasured),
+                used_share=round(used / reserved, 6) if reserved else None,
+                peak_share=round(peak / reserved, 6) if reserved else None,
+            )
+        )
+    return rows[: asked.top]
+
+
+EFFICIENCY: Final[Question[list[EfficiencyRow]]] = Question(
+    "efficiency",
+    "What jobs reserved of memory, or of another resource, against what they used",
+    EfficiencyRow,
+    frozenset({"runs"}),
+    _select,
+    _combine,
+    takes=("resource", "top"),
+    filters=(*LABELS, "job"),
+    groups=("job", *LABELS),
+    default_by=("user",),
+)

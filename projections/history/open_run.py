@@ -1,0 +1,191 @@
+"""A run that has not ended: its stretches so far, and a meter for each resource that is sampled."""
+
+from typing import Final, final
+
+from mypy_extensions import mypyc_attr
+
+from resledger.projections.fold.facts import ABSENT, Hold, Job
+from resledger.projections.history.billing import Row
+from resledger.projections.history.evidence import (
+    OPEN,
+    Holding,
+    JobKey,
+    Labels,
+    Observed,
+    SavedMeter,
+    SavedRun,
+    Stretch,
+)
+
+_NO_DEVICES: Final[dict[str, tuple[str, ...]]] = {}
+
+
+@final
+@mypyc_attr(acyclic=True)
+class Meter:
+    """One resource's samples in the present stretch. Each stands until the next."""
+
+    def __init__(self, resource: str) -> None:
+        self.resource = resource
+        self.sample = self.peak = ABSENT
+        self.sampled_at = 0
+        self.area = 0.0  # Samples times microseconds. Only the mean needs it, so it may round.
+        self.measured = 0  # For how long.
+        self.overage = 0
+        self.overage_since = 0
+        self.exceeded = False
+
+    def advance(self, at: int) -> None:
+        if at > self.sampled_at:
+            if self.sample != ABSENT:
+                self.area += float(self.sample) * float(at - self.sampled_at)
+                self.measured += at - self.sampled_at
+            self.sampled_at = at
+
+    def mean(self, end: int) -> int:
+        last = 0 if self.sample == ABSENT else max(0, end - self.sampled_at)
+        if self.measured == 0:
+            return self.sample if last else self.peak
+        area = self.area + float(self.sample) * float(last)
+        return min(self.peak, round(area / float(self.measured + last)))
+
+    def save(self) -> SavedMeter:
+        return (
+            self.resource,
+            self.sample,
+            self.peak,
+            self.sampled_at,
+            self.area,
+            self.measured,
+            self.overage,
+            self.overage_since,
+            self.exceeded,
+        )
+
+
+def _restore_meter(saved: SavedMeter) -> Meter:
+    meter = Meter(saved[0])
+    _, meter.sample, meter.peak, meter.sampled_at, meter.area, meter.measured, _, _, _ = saved
+    meter.overage, meter.overage_since, meter.exceeded = saved[6], saved[7], saved[8]
+    return meter
+
+
+@final
+@mypyc_attr(acyclic=True)
+class OpenRun:
+    def __init__(self, key: JobKey, job: Job, start: int, limit: int, contested: bool) -> None:
+        self.key = key
+        self.job = job
+        self.start = self.since = start  # The second is of the present stretch.
+        self.changed_at = start  # An event dated earlier than this takes effect at this time.
+        self.limit = limit  # Where a later run of the job, which the log had first, begins.
+        self.contested = contested  # A record may bear on it.
+        self.stretches: list[Stretch] = []
+        self.meters: list[Meter] = []
+        self.labels = _labels(job)
+        self.amounts = _amounts(job)
+        self.devices = job.devices
+        self.suspended = job.suspended
+
+    def restate(self, at: int, overage: list[Row]) -> None:
+        """After an event that may have changed the job in any way."""
+        job = self.job
+        labels, amounts = _labels(job), _amounts(job)
+        if (
+            labels != self.labels
+            or amounts != self.amounts
+            or job.devices != self.devices
+            or job.suspended != self.suspended
+        ):
+            at = self.changed_at = max(at, self.changed_at)
+            if at > self.since:
+                self.stretches.append(self._stretch(at, at))
+            self.since, self.labels, self.amounts = at, labels, amounts
+            self.devices, self.suspended = job.devices, job.suspended
+            for meter in self.meters:
+                meter.area, meter.measured, meter.sampled_at = 0.0, 0, at
+                meter.peak, meter.exceeded = ABSENT, False
+        for meter in self.meters:
+            self._read(meter, job.find(meter.resource), at, overage)
+
+    def sample(self, resource: str, at: int, overage: list[Row]) -> None:
+        hold = self.job.find(resource)
+        if hold is not None and hold.sample != ABSENT:
+            meter = self._meter(resource)
+            if meter is None:
+                meter = Meter(hold.resource)
+                self.meters.append(meter)
+            self._read(meter, hold, at, overage)
+
+    def observed(self, end: int, latest_at: int, overage: list[Row]) -> Observed:
+        """The run if it ended then, or as it stands if that is `OPEN`. It changes nothing."""
+        end = min(end, self.limit)
+        for meter in self.meters:
+            self._add_overage(meter, end, latest_at, overage)
+        stretches = [*self.stretches, self._stretch(end, min(end, latest_at))]
+        return Observed(self.start, max(self.start, end), stretches)
+
+    def _meter(self, resource: str) -> Meter | None:
+        for meter in self.meters:
+            if meter.resource == resource:
+                return meter
+        return None
+
+    def _read(self, meter: Meter, hold: Hold | None, at: int, overage: list[Row]) -> None:
+        meter.advance(max(at, self.since))
+        meter.sample = ABSENT if hold is None else hold.sample
+        meter.peak = max(meter.peak, meter.sample)
+        above = 0 if hold is None else hold.charge() - hold.reservation()
+        meter.exceeded = meter.exceeded or above > 0
+        if above != meter.overage:
+            self.changed_at = max(at, self.changed_at)
+            self._add_overage(meter, min(self.changed_at, self.limit), at, overage)
+            meter.overage, meter.overage_since = above, self.changed_at
+
+    def _add_overage(self, meter: Meter, end: int, latest_at: int, overage: list[Row]) -> None:
+        if meter.overage and meter.overage_since < end:
+            worker, job = self.key
+            start, ongoing = meter.overage_since, end == OPEN
+            end = latest_at if ongoing else end
+            overage.append((worker, job, start, end, ongoing, meter.resource, meter.overage))
+
+    def _stretch(self, end: int, measured_until: int) -> Stretch:
+        devices, amounts, holdings = self.devices or _NO_DEVICES, self.amounts, []
+        for resource, amount in amounts.items():
+            holdings.append(self._holding(resource, amount, devices.get(resource), measured_until))
+        for meter in self.meters:
+            if meter.resource not in amounts and meter.peak != ABSENT:
+                holdings.append(self._holding(meter.resource, 0, None, measured_until))
+        return Stretch(self.since, end, self.labels, self.job.estimated, self.suspended, holdings)
+
+    def _holding(
+        self, resource: str, amount: int, devices: tuple[str, ...] | None, end: int
+    ) -> Holding:
+        meter = self._meter(resource)
+        if meter is None or meter.peak == ABSENT:
+            return Holding(resource, amount, devices, None, None, False)
+        return Holding(resource, amount, devices, meter.peak, meter.mean(end), meter.exceeded)
+
+    def save(self) -> SavedRun:
+        meters = [meter.save() for meter in self.meters]
+        times = self.start, self.limit, self.since, self.changed_at
+        return SavedRun(*times, self.contested, self.stretches, meters)
+
+
+def restore_run(key: JobKey, job: Job, saved: SavedRun) -> OpenRun:
+    run = OpenRun(key, job, saved.start, saved.limit, saved.contested)
+    run.since, run.changed_at, run.stretches = saved.since, saved.changed_at, saved.stretches
+    run.meters = [_restore_meter(meter) for meter in saved.meters]
+    return run
+
+
+def _labels(job: Job) -> Labels:
+    return job.alias, job.account, job.user, job.partition, job.qos
+
+
+def _amounts(job: Job) -> dict[str, int]:
+    amounts = job.reserved
+    if job.billed is not None:
+        for resource, amount in job.billed.items():
+            amounts[resource] = amounts.get(resource, 0) + amount
+    return amounts

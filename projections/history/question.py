@@ -1,0 +1,192 @@
+"""What a question about a period is, and the pieces of SQL that the questions share.
+
+As with a table, `select` runs where the partitions are and `combine` joins what each holder found.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Final, Generic, Literal, Protocol, TypeVar
+
+from msgspec import Struct
+
+from resledger.projections.fold.clock import cluster_time
+from resledger.projections.fold.topology import Topology
+from resledger.projections.history.rates import Rates
+from resledger.projections.history.recorder import Present
+from resledger.projections.history.saved import Clock
+from resledger.projections.history.schema import HistoryTable
+from resledger.schemas.errors import BadInput
+from resledger.schemas.times import END_OF_TIME
+
+A = TypeVar("A")
+Bucket = Literal["hour", "day", "month"]
+
+MAX_ROWS: Final = 500_000  # From one piece of SQL, so that an answer fits in memory.
+LABELS: Final = "account", "user", "partition", "qos", "worker"
+_FEW: Final = 16  # So many values are spelt out, which lets DuckDB pass over parts of a file.
+
+
+class Asked(Struct, frozen=True, forbid_unknown_fields=True):
+    """The arguments of any question. Each takes only some."""
+
+    since: int = 0
+    until: int | None = None
+    where: dict[str, tuple[str | None, ...]] = {}  # The values that a column may have.
+    by: tuple[str, ...] = ()
+    bucket: Bucket | None = None
+    zone: str = "UTC"
+    rollup: bool = False
+    rates: Rates | None = None
+    resource: str | None = None
+    top: int | None = None
+    points: int = 1000
+    unconfirmed: bool = False
+    containing: str = ""
+
+    @property
+    def end(self) -> int:
+        return END_OF_TIME if self.until is None else self.until
+
+    @property
+    def workers(self) -> frozenset[str] | None:
+        return frozenset(filter(None, self.where["worker"])) if "worker" in self.where else None
+
+
+class Database(Protocol):
+    """Some partitions' history, at one place in the log."""
+
+    presents: Sequence[Present]
+    topology: Topology
+
+    def table(self, table: HistoryTable, since: int = 0, until: int = END_OF_TIME) -> str:
+        """SQL for its rows. It may leave out those that do not touch the period."""
+
+    def given(self, columns: Mapping[str, Sequence[Any]]) -> str:
+        """SQL for a table of these values."""
+
+    def rows(self, sql: str) -> list[Any]: ...
+
+
+@dataclass(frozen=True)
+class Question(Generic[A]):
+    name: str
+    summary: str
+    answer: Any  # The type of a row, or of the whole answer if that is not a list.
+    tables: frozenset[str]
+    select: Callable[[Database, Asked], Any]
+    combine: Callable[[list[Any], Asked, Topology], A]
+    takes: tuple[str, ...] = ()  # The fields of `Asked`, besides the period, `where` and `by`.
+    filters: tuple[str, ...] = ()
+    groups: tuple[str, ...] = ()  # What `by` may name.
+    default_by: tuple[str, ...] = ()
+    partial: Any = list[tuple[Any, ...]]  # What `select` gives.
+
+    @property
+    def needs_drift(self) -> bool:
+        return not self.tables.isdisjoint({"reports", "verdicts"})
+
+    def needs_clock(self, asked: Asked) -> bool:
+        return asked.until is None and not self.tables.isdisjoint({"runs", "states"})
+
+    def check(self, asked: Asked) -> None:
+        for names, known, verb in (
+            (asked.by, self.groups, "grouped"),
+            (asked.where, self.filters, "filtered"),
+        ):
+            if unknown := [name for name in names if name not in known]:
+                advice = f": use {', '.join(known)}" if known else ""
+                raise BadInput(f"{self.name} cannot be {verb} by {unknown[0]!r:.60}{advice}")
+        if len(set(asked.by)) < len(asked.by):
+            raise BadInput("name each column to group by once")
+        if not 0 <= asked.since <= asked.end <= END_OF_TIME:
+            raise BadInput("since is after until, or is not between 1970 and 9999")
+        if asked.rollup and "account" not in asked.by:
+            raise BadInput("a roll-up needs the rows to be by account")
+
+
+def time_now(clocks: Iterable[Clock], topology: Topology) -> int:
+    known = list(clocks)
+    scheduler_time = max([0, topology.clock, *(clock.round_at for clock in known)])
+    return cluster_time(scheduler_time, [at for clock in known for at in clock.latest])
+
+
+def moment(at: int) -> str:
+    return f"make_timestamp({at:d}::BIGINT)"
+
+
+def quoted(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
+
+
+def one_of(database: Database, column: str, values: Iterable[str | None]) -> str:
+    """SQL for whether a column has one of these values."""
+    wanted = set(values)
+    names = sorted(name for name in wanted if name is not None and _is_unicode(name))
+    tests = [f"{column} IS NULL"] * (None in wanted)
+    if len(names) > _FEW or not all(name.isprintable() for name in names):
+        tests.append(f"{column} IN (FROM {database.given({'name': names})})")
+    elif names:
+        tests.append(f"{column} IN ({', '.join(map(quoted, names))})")
+    return f"({' OR '.join(tests) or 'false'})"
+
+
+def _is_unicode(text: str) -> bool:
+    """Bytes from a command line may not be, and then match no name."""
+    return text.encode(errors="replace").decode() == text
+
+
+def matching(database: Database, where: Mapping[str, Iterable[str | None]]) -> str:
+    """A job is also known by its alias, and an array's tasks by the array's id."""
+    tests = ["true"]
+    for column, values in where.items():
+        names = ["job", "alias", "regexp_extract(alias, '^[^_+]*')"]
+        names = names if column == "job" else [f'"{column}"']
+        tests.append(f"({' OR '.join(one_of(database, name, values) for name in names)})")
+    return " AND ".join(tests)
+
+
+def on_machines(database: Database) -> str:
+    counters = [name for present in database.presents for name in present.counters]
+    return f"NOT {one_of(database, 'worker', counters)}"
+
+
+def spans(
+    database: Database, table: HistoryTable, asked: Asked, *tests: str, whole: bool = False
+) -> str:
+    """SQL for the rows that pass the tests, and their part of the period: `a` to `b`, in µs.
+
+    `whole` also keeps what has only just begun, and so has no length yet.
+    """
+    since, until = asked.since, asked.end
+    lasts = f"ended_at > {moment(since)} AND a < b"
+    return f"""(
+        SELECT *, greatest(epoch_us(started_at), {since}) AS a,
+            least(epoch_us(ended_at), {until}) AS b
+        FROM {database.table(table, since, until)}
+        WHERE started_at < {moment(until)} AND ({lasts} {"OR ongoing" * whole})
+            AND {" AND ".join(tests) or "true"}
+    )"""
+
+
+def limited(database: Database, sql: str) -> list[Any]:
+    rows = database.rows(f"FROM ({sql}) LIMIT {MAX_ROWS + 1}")
+    check_size(len(rows))
+    return rows
+
+
+def check_size(rows: int) -> None:
+    if rows > MAX_ROWS:
+        raise BadInput(
+            f"the answer has over {MAX_ROWS:,} figures: ask for a shorter period or fewer rows, "
+            "or use `resledger sql`"
+        )
+
+
+def listed(columns: Iterable[str]) -> str:
+    """SQL for these columns, each followed by a comma."""
+    return "".join(f'"{column}", ' for column in columns)
+
+
+def in_order(key: Iterable[Any]) -> list[Any]:
+    """For sorting by labels, with the rows that lack one first."""
+    return [(part is not None, part) for part in key]

@@ -1,0 +1,1 @@
+"""History on disk: Parquet files, and DuckDB to write, merge and query them."""

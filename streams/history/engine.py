@@ -1,0 +1,137 @@
+"""DuckDB. It and pyarrow are slow to import, so nothing imports this module before it is needed."""
+
+import glob
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cache
+from itertools import count
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Final
+
+import duckdb
+import pyarrow as pa
+
+from resledger.projections.history.amounts import from_fold
+from resledger.projections.history.question import moment, quoted
+from resledger.projections.history.schema import HistoryTable, Kind
+from resledger.schemas.errors import BadInput, LedgerError
+
+_TYPES: Final[Mapping[Kind, Any]] = {
+    "text": pa.string(),
+    "texts": pa.list_(pa.string()),
+    "time": pa.timestamp("us"),
+    "flag": pa.bool_(),
+    "count": pa.int64(),
+    "amount": pa.int64(),
+}
+_WIDE_TYPES: Final = {**_TYPES, "amount": pa.decimal128(31, 0)}  # Ten times as slow to fill.
+_PARQUET: Final = "FORMAT parquet, COMPRESSION zstd, COMPRESSION_LEVEL 1, PARQUET_VERSION v2"
+
+
+class UnreadableHistory(LedgerError):
+    """A file is missing or damaged."""
+
+
+@cache
+def _spill_folder() -> TemporaryDirectory[str]:
+    return TemporaryDirectory(prefix="resledger-")
+
+
+def connect() -> duckdb.DuckDBPyConnection:
+    """It never fetches or loads an extension, and what outgrows its memory goes to disk."""
+    return duckdb.connect(
+        config={
+            "autoinstall_known_extensions": False,
+            "autoload_known_extensions": False,
+            "allow_community_extensions": False,
+            "python_enable_replacements": False,
+            "enable_external_file_cache": False,
+            "memory_limit": "400MB",
+            "temp_directory": _spill_folder().name,
+            "threads": min(4, os.cpu_count() or 1),
+        }
+    )
+
+
+_shared: Final = cache(connect)
+
+
+class Session:
+    """For one thread. The tables that it is given last as long as it does."""
+
+    def __init__(self, connection: duckdb.DuckDBPyConnection) -> None:
+        self.connection = connection
+        self._names = (f"given_{number}" for number in count())
+
+    def rows(self, sql: str) -> list[Any]:
+        return self.connection.execute(sql).fetchall()
+
+    def given(self, columns: Mapping[str, Sequence[Any]]) -> str:
+        arrays = {
+            name: pa.array(some, None if some else pa.string()) for name, some in columns.items()
+        }
+        return self._register(pa.table(arrays))
+
+    def unwritten(self, table: HistoryTable, rows: list[tuple[Any, ...]], horizon: int = 0) -> str:
+        """SQL for a recorder's rows. What is ongoing lasts at least until `horizon`."""
+        try:
+            array = pa.array(rows, _row_type(table, _TYPES))
+        except OverflowError:
+            array = pa.array(rows, _row_type(table, _WIDE_TYPES))
+        columns = {
+            name: from_fold(name) if kind == "amount" else f'"{name}"'
+            for name, kind in table.columns.items()
+        }
+        if horizon and "ongoing" in columns:
+            columns["ended_at"] = f"if(ongoing, greatest(ended_at, {moment(horizon)}), ended_at)"
+        chosen = ", ".join(f'{value} AS "{name}"' for name, value in columns.items())
+        return f"SELECT {chosen} FROM {self._register(pa.Table.from_struct_array(array))}"
+
+    def write(self, sql: str, path: Path) -> int:
+        """Returns how many rows there were."""
+        try:
+            written: int = self.rows(f"COPY ({sql}) TO {quoted(str(path))} ({_PARQUET})")[0][0]
+        except duckdb.IOException as error:
+            raise LedgerError(f"cannot write history: {first_line(error)}") from None
+        return written
+
+    def _register(self, table: Any) -> str:
+        self.connection.register(name := next(self._names), table)
+        return name
+
+
+def _row_type(table: HistoryTable, types: Mapping[Kind, Any]) -> Any:
+    return pa.struct([(name, types[kind]) for name, kind in table.columns.items()])
+
+
+@contextmanager
+def session() -> Iterator[Session]:
+    try:
+        with _shared().cursor() as cursor:
+            yield Session(cursor)
+    except (duckdb.OutOfRangeException, duckdb.ConversionException):
+        raise BadInput("the sums would have over 38 digits: ask for a shorter period") from None
+    except duckdb.OutOfMemoryException:
+        raise BadInput("the answer needs too much memory: ask for less at a time") from None
+    except duckdb.ProgrammingError as error:
+        if not isinstance(error, duckdb.InvalidInputException):
+            raise
+        raise _unreadable(error) from None
+    except duckdb.Error as error:
+        raise _unreadable(error) from None
+
+
+def _unreadable(error: Exception) -> UnreadableHistory:
+    advice = "`resledger reset` discards it, so that it is derived again"
+    return UnreadableHistory(f"history cannot be read ({first_line(error)}): {advice}")
+
+
+def read_files(paths: Iterable[Path]) -> str:
+    names = ", ".join(quoted(glob.escape(str(path))) for path in paths)
+    return f"FROM read_parquet([{names}], hive_partitioning = false)"
+
+
+def first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]

@@ -1,0 +1,207 @@
+"""One partition's files in a history folder.
+
+    TABLE/PARTITION-FIRST-END.parquet   the rows that those offsets of the log gave
+    .heads/PARTITION                    which files count, and the state to go on from
+    .drafts/                            files that no head lists yet
+    .retired/                           files that a merge has replaced, for readers to finish with
+
+Writing the head is the commit. A kill before that leaves files that no head lists, which readers
+pass over and the next commit removes. A writer commits only over the head that it last saw, so
+several may share a folder.
+"""
+
+import fcntl
+import logging
+import os
+import shutil
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from tempfile import mkdtemp
+from typing import Final
+
+import msgspec
+from msgspec import Struct
+
+from resledger.projections.history.schema import HISTORY_TABLES
+from resledger.schemas.errors import LedgerError
+from resledger.streams.checkpoints import codec
+from resledger.streams.log.address import Embedded, LogAddress
+from resledger.streams.util.disk import sync
+
+logger = logging.getLogger(__name__)
+
+# Raise the second when a table changes, or when the same log would now give other rows.
+FORMAT: Final = codec.FORMAT, 1
+_RETIRED_SECONDS: Final = 600
+
+
+class File(Struct, frozen=True, array_like=True):
+    table: str
+    start: int  # The offsets that it covers.
+    end: int
+    earliest: int  # The times that its rows touch.
+    latest: int
+    rows: int = 0
+    size: int = 0
+
+
+class Head(Struct):
+    format: tuple[int, int]
+    partitions: int
+    offset: int
+    last: codec.RecordFingerprint
+    files: list[File]
+    checkpoint: dict[bytes, bytes]  # Of the shard at that offset.
+    recorder: bytes
+
+
+class Superseded(LedgerError):
+    """Someone else has written the partition's history, or is writing it."""
+
+
+def history_root(address: LogAddress) -> Path:
+    if isinstance(address, Embedded):
+        return Path(f"{address.path.resolve()}-history")
+    from platformdirs import user_state_path
+
+    name = f"{address.namespace}@{min(address.servers).lower()}"
+    return user_state_path("resledger") / "history" / name.translate(str.maketrans(":", "_", "[]"))
+
+
+def discard_history(address: LogAddress) -> None:
+    """The heads first, so that a kill leaves nothing that counts."""
+    for folder in history_root(address) / ".heads", history_root(address):
+        with suppress(FileNotFoundError):
+            shutil.rmtree(folder)
+
+
+class Folder:
+    """With `scratch`, it only reads the history folder, if any, and keeps its drafts there."""
+
+    def __init__(self, address: LogAddress | None, partition: int, scratch: Path | None) -> None:
+        self.partition = partition
+        self._address = address
+        self._root = history_root(address) if address else scratch or Path()
+        self._head = self._root / ".heads" / str(partition)
+        self._drafts = scratch
+        self._drafted: set[str] = set()
+        self._seen = self._version()
+
+    @property
+    def is_current(self) -> bool:
+        return self._version() == self._seen
+
+    def read_head(self) -> Head | None:
+        """None unless it is whole, of this release, and has all its files."""
+        try:
+            stored = self._head.read_bytes()
+            if stored[:4] != _checksum(stored[4:]):
+                raise ValueError("its head is damaged")
+            head = msgspec.msgpack.decode(stored[4:], type=Head)
+            if head.format != FORMAT:
+                raise ValueError("it has another format")
+            for file in head.files:
+                if not (path := self.path(file)).exists() or path.stat().st_size != file.size:
+                    raise ValueError(f"{self._name(file)} is missing or damaged")
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
+            return None
+        except (OSError, ValueError) as error:
+            logger.warning("Passing over the history of partition %d: %s.", self.partition, error)
+            return None
+        return head
+
+    def path(self, file: File) -> Path:
+        name = self._name(file)
+        if self._drafts and name in self._drafted:
+            return self._drafts / name.replace("/", "-")
+        return placed if (placed := self._root / name).exists() else self._retired(name)
+
+    def draft(self, file: File) -> Path:
+        """Where to write a new file."""
+        self._drafts = self._drafts or Path(
+            mkdtemp(prefix=f"{self.partition}-", dir=self._made(".drafts"))
+        )
+        self._drafted.add(self._name(file))
+        return self.path(file)
+
+    def drop(self, file: File) -> None:
+        """It is merged. One that a head lists stays until the next commit."""
+        if self._name(file) in self._drafted:
+            self.path(file).unlink()
+            self._drafted.remove(self._name(file))
+
+    def commit(self, head: Head) -> None:
+        with self._lock():
+            # 1. Old files go first, so that no other tool finds a row in two of them.
+            names = {self._name(file) for file in head.files}
+            drafts = [file for file in head.files if self._name(file) in self._drafted]
+            for file in drafts:
+                sync(self.path(file))
+            for table in HISTORY_TABLES:
+                for path in (self._root / table).glob(f"{self.partition}-*.parquet"):
+                    if (name := f"{table}/{path.name}") not in names:
+                        self._made(".retired")
+                        os.utime(path.replace(self._retired(name)))
+            # 2. The new files.
+            for file in drafts:
+                self._made(file.table)
+                self.path(file).replace(self._root / self._name(file))
+            for table in {file.table for file in drafts}:
+                sync(self._root / table)
+            self._drafted.clear()
+            # 3. The head.
+            body, draft = msgspec.msgpack.encode(head), self._head.with_suffix(".draft")
+            draft.write_bytes(_checksum(body) + body)
+            sync(draft)
+            draft.replace(self._head)
+            self._seen = self._version()
+            self._sweep()
+
+    def _sweep(self) -> None:
+        for drafts in (self._root / ".drafts").glob(f"{self.partition}-*"):
+            shutil.rmtree(drafts, ignore_errors=True)
+        self._drafts = None
+        for path in (self._root / ".retired").glob(f"*-{self.partition}-*-*.parquet"):
+            if path.stat().st_mtime < time.time() - _RETIRED_SECONDS:
+                path.unlink()
+
+    @contextmanager
+    def _lock(self) -> Iterator[None]:
+        with (self._made(".heads") / f"{self.partition}.lock").open("a+") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise Superseded(f"another process is writing {self._root}") from None
+            if not self.is_current:
+                raise Superseded(f"another process has changed {self._root}")
+            yield
+
+    def _made(self, name: str) -> Path:
+        if not self._root.exists():
+            mode = 0o700
+            if isinstance(self._address, Embedded):  # It tells no more people than the log does.
+                allowed = self._address.path.stat().st_mode & 0o066
+                mode |= allowed | (allowed & 0o044) >> 2
+            self._root.mkdir(mode, parents=True, exist_ok=True)
+        (self._root / name).mkdir(exist_ok=True)
+        return self._root / name
+
+    def _name(self, file: File) -> str:
+        return f"{file.table}/{self.partition}-{file.start:012}-{file.end:012}.parquet"
+
+    def _retired(self, name: str) -> Path:
+        return self._root / ".retired" / name.replace("/", "-")
+
+    def _version(self) -> tuple[int, int] | None:
+        try:
+            status = self._head.stat()
+        except OSError:
+            return None
+        return status.st_ino, status.st_mtime_ns
+
+
+def _checksum(body: bytes) -> bytes:
+    return zlib.crc32(body).to_bytes(4)

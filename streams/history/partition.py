@@ -1,0 +1,141 @@
+"""One partition's history: a recorder, and the files that it has filled."""
+
+from collections.abc import Collection
+from operator import itemgetter
+from typing import Final, NamedTuple
+
+import msgspec
+from cramjam import zstd
+from msgspec.structs import replace
+
+from resledger.projections.history.evidence import JobKey
+from resledger.projections.history.question import moment
+from resledger.projections.history.recorder import Present, Recorder
+from resledger.projections.history.saved import SavedRecorder
+from resledger.projections.history.schema import HISTORY_TABLES, HistoryTable
+from resledger.schemas.batch import EventBatch
+from resledger.schemas.times import END_OF_TIME
+from resledger.streams.checkpoints.codec import RecordFingerprint
+from resledger.streams.history.folder import FORMAT, File, Folder, Head
+
+ROWS_IN_MEMORY: Final = 240_000  # For all the partitions of a log.
+_MERGED_AT_ONCE: Final = 8  # At least. So a row is rewritten about once for each such factor.
+_MOST_ROWS: Final = 2_000_000  # In a merged file, which takes about a second to write.
+
+
+class Snapshot(NamedTuple):
+    """A partition's history at one offset."""
+
+    folder: Folder
+    files: list[File]
+    present: Present
+
+
+class PartitionHistory:
+    def __init__(self, folder: Folder, partitions: int, head: Head | None = None) -> None:
+        self.folder = folder
+        self.recorder = Recorder(self._recall)
+        self.offset = self._written = head.offset if head else 0
+        self.files = head.files.copy() if head else []  # Each table's are in the log's order.
+        self._partitions = partitions
+        if head:
+            saved = bytes(zstd.decompress(head.recorder))
+            self.recorder.restore(msgspec.json.decode(saved, type=SavedRecorder))
+
+    def record(self, batch: EventBatch) -> None:
+        """Just after the shard that it observes, if any, has folded the batch."""
+        self.recorder.apply(batch)
+        self.offset = batch.end
+
+    @property
+    def is_full(self) -> bool:
+        return self.recorder.size > max(2000, ROWS_IN_MEMORY // self._partitions)
+
+    def snapshot(self, tables: frozenset[str], until: int = END_OF_TIME) -> Snapshot:
+        return Snapshot(self.folder, self.files.copy(), self.recorder.present(tables, until))
+
+    def write(self) -> None:
+        """Put the rows that are final in drafts. After a failure this object is of no use."""
+        for name, rows in self.recorder.take().items():
+            if rows:
+                from resledger.streams.history.engine import session
+
+                table = HISTORY_TABLES[name]
+                first, last = (itemgetter(list(table.columns).index(one)) for one in table.span)
+                times = min(map(first, rows)), max(map(last, rows))
+                file = File(name, self._written, self.offset, *times)
+                with session() as database:
+                    sql = _ordered(table, database.unwritten(table, rows))
+                    self._add(file, database.write(sql, self.folder.draft(file)))
+        self._written = self.offset
+
+    def merge(self) -> None:
+        """No query may be reading the drafts meanwhile."""
+        for table in HISTORY_TABLES.values():
+            while small := _due([file for file in self.files if file.table == table.name]):
+                from resledger.streams.history.engine import read_files, session
+
+                sql = read_files(map(self.folder.path, small))
+                if "weight" in table.columns:
+                    sql = netted(sql)
+                times = min(one.earliest for one in small), max(one.latest for one in small)
+                file = File(table.name, small[0].start, small[-1].end, *times)
+                with session() as database:
+                    rows = database.write(_ordered(table, sql), self.folder.draft(file))
+                self.files = [one for one in self.files if one not in small]
+                self._add(file, rows)
+                for one in small:
+                    self.folder.drop(one)
+
+    def commit(self, last: RecordFingerprint, checkpoint: dict[bytes, bytes]) -> None:
+        """With the records of a checkpoint at the same offset."""
+        self.write()
+        self.merge()
+        saved = bytes(zstd.compress(msgspec.json.encode(self.recorder.save()), level=1))
+        self.folder.commit(
+            Head(FORMAT, self._partitions, self.offset, last, self.files, checkpoint, saved)
+        )
+
+    def _add(self, file: File, rows: int) -> None:
+        self.files.append(replace(file, rows=rows, size=self.folder.path(file).stat().st_size))
+        self.files.sort(key=lambda one: one.start)
+
+    def _recall(self, keys: Collection[JobKey], since: int) -> list[tuple[str, str, str]]:
+        files = [one for one in self.files if one.table == "evidence" and one.latest >= since]
+        if not files:
+            return []
+        from resledger.streams.history.engine import read_files, session
+
+        with session() as database:
+            wanted = database.given({"worker": [k[0] for k in keys], "job": [k[1] for k in keys]})
+            return database.rows(
+                f"""SELECT worker, job, detail {read_files(map(self.folder.path, files))}
+                SEMI JOIN {wanted} USING (worker, job)
+                WHERE ended_at >= {moment(since)} ORDER BY number"""
+            )
+
+
+def netted(runs: str) -> str:
+    """SQL for the same rows, less those that cancel. Few do, so only their jobs are grouped."""
+    undone = f"(SELECT worker, job FROM ({runs}) WHERE weight < 0) USING (worker, job)"
+    return f"""FROM ({runs}) ANTI JOIN {undone}
+        UNION ALL SELECT * EXCLUDE (weight), sum(weight)::BIGINT
+        FROM ({runs}) SEMI JOIN {undone} GROUP BY ALL HAVING sum(weight) != 0"""
+
+
+def _ordered(table: HistoryTable, sql: str) -> str:
+    return f"FROM ({sql}) ORDER BY {table.order}" if table.order else sql
+
+
+def _due(files: list[File]) -> list[File]:
+    """The first run of many files that fit in one, and of which none is most of it."""
+    for first in range(len(files) - _MERGED_AT_ONCE + 1):
+        run, total = [], 0
+        for file in files[first:]:
+            if total + file.rows > _MOST_ROWS:
+                break
+            run.append(file)
+            total += file.rows
+        if len(run) >= _MERGED_AT_ONCE and 2 * run[0].rows <= total:
+            return run
+    return []
