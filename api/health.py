@@ -90,7 +90,10 @@ class _Metrics(Collector):
         yield from (events, ignored)
         corrections = sum(shard.corrections for shard in shards)
         yield CounterMetricFamily("resledger_rebuild_corrections", "Workers healed.", corrections)
-        workers = [pool.worker for shard in shards for pool in shard.pools.values()]
+        workers = [
+            pool.worker for shard in shards for pool in shard.pools.values() if pool.worker.listed
+        ]
+        machines = [worker for worker in workers if worker.is_machine]
         frozen = [worker.frozen_since.at for worker in workers if worker.frozen_since]
         episodes = sum(
             run.is_drift
@@ -101,8 +104,13 @@ class _Metrics(Collector):
         saved_at = min((held.saved_at for held in owned.held.values()), default=time.monotonic())
         for name, meaning, value in (
             ("ready", "1 if it can answer for its partitions.", _obstacle(owned) is None),
-            ("workers", "Workers listed.", sum(worker.listed for worker in workers)),
-            ("frozen_workers", "Workers that are RECONCILING or UNAVAIL.", len(frozen)),
+            ("workers", "Machines listed.", len(machines)),
+            ("counters", "Pools listed that are not machines.", len(workers) - len(machines)),
+            (
+                "frozen_workers",
+                "Machines that are RECONCILING or UNAVAIL.",
+                sum(one.frozen for one in machines),
+            ),
             (
                 "longest_freeze_seconds",
                 "Since the oldest present freeze began.",

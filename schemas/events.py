@@ -133,6 +133,7 @@ class PoolReported(_Event, frozen=True, tag="pool_reported"):
     worker: Name
     in_use: Annotated[Mapping[Name, Long | Decimal], Meta(max_length=MAX_RESOURCES)]
     basis: Basis = "charged"
+    in_order: bool = False
 
 
 class ReportWithheld(_Event, frozen=True, tag="report_withheld"):

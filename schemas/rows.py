@@ -35,7 +35,7 @@ class PoolRow(Row, frozen=True):
 
 
 class JobRow(Row, frozen=True):
-    """A running job's share of one worker."""
+    """A running job's share of one worker, or of a counter if `kind` is not machine."""
 
     worker: str
     job: str
@@ -50,6 +50,7 @@ class JobRow(Row, frozen=True):
     qos: str | None = None
     alias: str | None = None
     suspended: bool = False
+    kind: Kind = "machine"
 
 
 class FindingRow(Row, frozen=True):
@@ -186,7 +187,7 @@ class HistoryRow(Row, frozen=True):
 
 
 class RoundRow(Row, frozen=True):
-    """A round that every log partition has folded, and how many workers it found in each state."""
+    """A round that every log partition has folded, and how many machines it found in each state."""
 
     at: datetime
     round: int

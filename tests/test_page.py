@@ -5,6 +5,7 @@ import subprocess
 
 from playwright.async_api import expect
 
+from resledger.schemas import WorkerDeclared
 from resledger.streams import Producer
 
 from support import RESLEDGER, SCENARIOS, event, run
@@ -60,6 +61,28 @@ async def test_with_a_token_and_names_that_are_markup(page, embedded_log, worker
     await expect(page.get_by_role("cell", name=job)).to_be_visible()
     await expect(page.locator("main img, main script")).to_have_count(0)
     await expect(page.get_by_text("has not reported on this worker")).to_be_visible()
+
+
+async def test_counters_are_listed_and_not_on_the_map(page, embedded_log, workers):
+    async with Producer(embedded_log) as producer:
+        await producer.publish(
+            WorkerDeclared(1, "quota/ml", {"cpu": 2}, kind="quota"),
+            *(
+                event("job_started", 2, name, job="a", reserved={"cpu": 0.0625})
+                for name in ("n1", "quota/ml")
+            ),
+            *(event("pool_reported", at, "quota/ml", in_use={"cpu": 0.25}) for at in (3, 4)),
+        )
+    await page.goto(workers.start(embedded_log).url)
+    await expect(page.locator("#summary")).to_have_text(
+        "1 workers, 0 frozen, 1 counters, 1 drifting"
+    )
+    await expect(page.locator(".map .cell")).to_have_count(1)
+    await expect(page.locator(".counters")).to_contain_text("OK, driftingcpu 0.0625cpu 2")
+    await expect(page.locator(".episodes")).to_contain_text("+0.1875")
+    await page.locator(".counters a").click()
+    await expect(page.get_by_role("heading", name="quota/ml (quota): OK")).to_be_visible()
+    await expect(page.locator("canvas")).to_be_visible()
 
 
 async def test_ten_thousand_workers(page, embedded_log, workers):

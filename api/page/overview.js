@@ -1,11 +1,14 @@
-// The map of all workers, and the open episodes.
+// The map of the machines, the other counters, and the open episodes.
 
-import { address, amounts, choices, episodeTable, figure, make } from "./parts.js";
+import { address, amounts, choices, episodeTable, figure, make, more, table } from "./parts.js";
+
+const COUNTERS_SHOWN = 100;
 
 export function overview(main, view) {
   const cells = new Map();
   const map = make("div", { className: "map" });
   const [resources, episodes, none] = [make("div"), make("div"), make("p", { className: "quiet" })];
+  const counters = make("div", { className: "counters" });
   const key = (className, label) => [make("span", { className: `cell ${className}` }), label];
   const legend = [
     ...key("", "idle"),
@@ -21,9 +24,12 @@ export function overview(main, view) {
     make("p", { className: "legend quiet" }, ...legend),
     make("h2", {}, "Open episodes"),
     episodes,
+    counters,
   );
 
-  function draw({ pools, drift }) {
+  function draw({ pools: all, drift }) {
+    const pools = all.filter((pool) => pool.kind === "machine");
+    const others = all.filter((pool) => pool.kind !== "machine");
     const open = drift.filter((one) => !one.resolved_at);
     const drifting = new Set(open.map((one) => one.worker));
     const names = [...new Set(pools.flatMap((pool) => Object.keys(pool.capacity)))].sort();
@@ -37,7 +43,8 @@ export function overview(main, view) {
         resource,
       ),
     );
-    none.textContent = pools.length
+    counters.replaceChildren(...(others.length ? counterTable(others, drifting) : []));
+    none.textContent = all.length
       ? ""
       : "No workers yet. Publish events with resledger publish, bridge or simulate.";
     if (pools.length !== cells.size || pools.some((pool) => !cells.has(pool.worker))) {
@@ -52,13 +59,33 @@ export function overview(main, view) {
     for (const pool of pools)
       paint(cells.get(pool.worker), pool, resource, drifting.has(pool.worker));
     const frozen = pools.filter((pool) => pool.frozen).length;
-    return `${pools.length.toLocaleString("en")} workers, ${frozen} frozen, ${drifting.size} drifting`;
+    const counted = others.length ? `${others.length.toLocaleString("en")} counters, ` : "";
+    return `${pools.length.toLocaleString("en")} workers, ${frozen} frozen, ${counted}${drifting.size} drifting`;
   }
 
   return { tables: ["pools", "drift"], where: {}, draw };
 }
 
 const order = new Intl.Collator("en", { numeric: true }).compare;
+
+// Those that drift come first.
+function counterTable(pools, drifting) {
+  const rows = pools
+    .toSorted((a, b) => drifting.has(b.worker) - drifting.has(a.worker) || order(a.worker, b.worker))
+    .slice(0, COUNTERS_SHOWN)
+    .map(({ worker, kind, status, in_use, capacity }) => [
+      make("a", { href: address({ worker }) }, worker),
+      kind,
+      status + (drifting.has(worker) ? ", drifting" : ""),
+      amounts(in_use),
+      amounts(capacity),
+    ]);
+  return [
+    make("h2", {}, "Counters"),
+    table(["Counter", "Kind", "Status", "In use", "Limits"], rows),
+    more(pools.length - COUNTERS_SHOWN),
+  ];
+}
 
 function paint(cell, pool, resource, drifting) {
   if (cell.pool === pool && cell.drifting === drifting && cell.resource === resource) return;

@@ -50,9 +50,10 @@ export function worker(main, view) {
         amounts(job.reserved),
         amounts(job.usage),
       ]);
+    const [kind, limits] = pool.kind === "machine" ? ["", "Capacity"] : [` (${pool.kind})`, "Limits"];
     main.replaceChildren(
-      make("h2", {}, `${pool.worker}: ${pool.status}`),
-      make("p", {}, `In use: ${amounts(pool.in_use)}. Capacity: ${amounts(pool.capacity)}.`),
+      make("h2", {}, `${pool.worker}${kind}: ${pool.status}`),
+      make("p", {}, `In use: ${amounts(pool.in_use)}. ${limits}: ${amounts(pool.capacity)}.`),
       gauge
         ? choices([...gauges], label(gauge))
         : make(

@@ -184,6 +184,8 @@ def _stands_out(mistake: Mistake, scene: Scene, blamed: list[Effect], whole: boo
     jobs.discard(None)
     if whole and not mistake.loose and (len(blamed) >= _FEW_JOBS or blamed[0].job is None):
         return True
+    if scene.reading.in_order and len(jobs) == 1 and blamed[0].event and not mistake.loose:
+        return True
     if _is_stock_size(scene):
         return False
     if _have_twins(scene, blamed):  # With no event of its own, it is no likelier than they are.

@@ -82,7 +82,7 @@ class Inquiry:
         self._add(
             Change(basis, since, at, amounts, fits, window, confirmed, likely, False, case.near)
         )
-        state.changes[-1].frozen = is_deep_in_freeze(case, self._series[0])
+        state.changes[-1].lag_free = case.is_in_order or is_deep_in_freeze(case, self._series[0])
         state.causes = [one.cause for one in fits]
         if state.causes == [SHARED_RELEASE]:
             finishes = [one.event.offset for one in fits[0].certain if one.event]
@@ -116,13 +116,18 @@ class Inquiry:
 
     def note_end(self) -> None:
         """The report agrees. If nothing made the scheduler recount, it caught up by itself."""
-        if not self.has_recount():
-            for change, effect in self._outstanding(self._entries(self._series[0].judged)):
+        entries = self._entries(self._series[0].judged)
+        if not self.has_recount() and not self._follows_one_event(entries):
+            for change, effect in self._outstanding(entries):
                 if effect.event:
                     change.undone.append(effect.event.offset)
 
     def has_recount(self) -> bool:
         return any(map(_is_recount, self._entries(self._series[0].judged)))
+
+    def _follows_one_event(self, entries: list[Entry]) -> bool:
+        """Then that event is the suspect, and not some earlier one that is applied late."""
+        return self._case.is_in_order and [len(one.changes) for one in entries] == [1]
 
     def _note_harmless(self, since: LogPoint, amounts: Amounts, residual: Amounts) -> None:
         """The fits are for the case that it outlasts the rebuild."""
@@ -207,7 +212,8 @@ class Inquiry:
         if previous:  # A recount may have put the earlier mistakes right.
             scenes += [scene(entries[number:], now, {}) for number in recounts[-2:]]
         fits = explain(scenes, not case.near)
-        if fits and not MISTAKES[fits[0].cause].rare and all(one.exact for one in fits):
+        is_plain = all(one.exact for one in fits) or self._follows_one_event(entries)
+        if fits and not MISTAKES[fits[0].cause].rare and is_plain:
             return fits
         for undone in _first_or_any(self._outstanding(entries)):
             rest = total([amounts, *(effect.amounts for _, effect in undone)])

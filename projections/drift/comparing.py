@@ -138,7 +138,7 @@ def _follow(
             _note_standing(watch, case, harmless, judgement.stands)
         elif not any(residual[one.resource] for one in together):
             inquiry.note_end()
-        elif harmless or not inquiry.drop_blip(residual):
+        elif harmless or case.is_in_order or not inquiry.drop_blip(residual):
             inquiry.note(residual, harmless)
         elif not case.near and not inquiry.has_recount():
             lag = 1
@@ -160,7 +160,7 @@ def _follow(
         timing.forgive(state.timing)
     if judgement.stands or not case.near:
         _share_evidence([one.run for one in series if one.run is not None])
-    if lag:
+    if lag and not case.is_in_order:
         watch.show_lag(lag, reading.at, outlet)
     began = min([run.first_seen for _, run in watch.open_runs()], default=END_OF_TIME)
     state.changes = [one for one in state.changes if one.at >= began]

@@ -32,6 +32,7 @@ from resledger.schemas.events import (
     ReportWithheld,
     Resync,
     Rusage,
+    WorkerDeclared,
     WorkerEvent,
     WorkerStatus,
 )
@@ -89,6 +90,8 @@ class Drift:
             self._record(watch, offset, event, pool, refusal)
         if type(event) is ReportWithheld:
             note_withheld(watch.state, event)
+        elif type(event) is WorkerDeclared:
+            watch.state.kind = pool.worker.kind
 
     def round(self, offset: int, at: int, pools: Mapping[str, Pool]) -> list[str]:
         """Returns the workers whose episodes may have changed."""
@@ -271,6 +274,7 @@ class Drift:
                 {one.resource: one.reported for one in named},
                 {one.resource: _difference(one, worker) for one in named},
                 worker.frozen_since if basis == "charged" else None,
+                report.in_order,
             )
             comparing.take(watch, reading, worker, self)
         for series in named:

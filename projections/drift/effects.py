@@ -85,7 +85,7 @@ def first_size(scene: Scene) -> Variants:
 def other_unit(scene: Scene) -> Iterator[list[Effect]]:
     changed = [name for name, amount in scene.target.items() if amount]
     for resource in changed if len(changed) == 1 else ():
-        unit = 1 if scene.target[resource] % scale(resource) else scale(resource)
+        is_whole = scene.target[resource] % scale(resource) == 0
         for kinds in ("start",), ("end",), ("resize",), ("start", "end", "resize"):
             moves = [
                 (one, one.amounts.get(resource, 0)) for one in scene.moves if one.kind in kinds
@@ -94,16 +94,16 @@ def other_unit(scene: Scene) -> Iterator[list[Effect]]:
                 yield [
                     Effect(move.event, move.job, {resource: error})
                     for move, n in moves
-                    if (error := _scaling_error(n, times, per, unit))
+                    if (error := _scaling_error(resource, n, times, per, is_whole))
                 ]
 
 
-def _scaling_error(amount: int, times: int, per: int, unit: int) -> int:
-    """For a scheduler that counts in whole `unit`s, if the amount is one that it could have."""
-    unit = 1 if amount % unit else unit
+def _scaling_error(resource: str, amount: int, times: int, per: int, is_whole: bool) -> int:
+    """Zero if too little would be left to tell a wrong unit from an event that was left out."""
+    unit = scale(resource) if is_whole and amount % scale(resource) == 0 else 1
     count = abs(amount) // unit
     scaled = count * times // per
-    if not scaled or (scaled < 1000 and count * times % per):
+    if not scaled or (scaled < 1000 and (count * times % per or unit < scale(resource))):
         return 0
     return (scaled - count) * unit * (1 if amount > 0 else -1)
 

@@ -8,6 +8,7 @@ from typing import Final, NamedTuple
 from msgspec.structs import replace
 
 from resledger.projections.drift.mistakes import HARMLESS, MISTAKES, SEVERAL, UNEXPLAINED
+from resledger.projections.drift.residue import is_residue
 from resledger.projections.drift.state import (
     Change,
     Comparison,
@@ -78,6 +79,7 @@ def episode_row(
         sum(fit.count for some in fits for fit in some),
         tuple(islice(listed, _LISTED_EXPLANATIONS)),
         steps,
+        state.kind,
     )
 
 
@@ -120,7 +122,7 @@ def _shown(change: Change) -> list[Fit]:
 
 def _past_lag(fits: list[Fit], change: Change, previous: Change | None) -> list[Fit]:
     """An event that is close to a report may be only late. It is blamed if the residual stood."""
-    if change.harmless or change.frozen:
+    if change.harmless or change.lag_free:
         return fits
     # The reports whose residuals may have been blurred.
     unsure = [one.at for one in (change, previous) if one and one.seen_until - one.at < APART]
@@ -179,7 +181,7 @@ def _step(change: Change, fits: list[Fit], resource: str, partition: int) -> Ste
     )
     return Step(
         as_datetime(change.at),
-        exact(resource, change.amounts[resource]),
+        exact(resource, _as_meant(resource, change.amounts[resource], fits)),
         cause,
         tuple(filter(None, dict.fromkeys(jobs))),
         _ref(events.pop(), partition) if len(events) == 1 else None,
@@ -188,6 +190,12 @@ def _step(change: Change, fits: list[Fit], resource: str, partition: int) -> Ste
         () if fits else tuple(filter(None, (_ref(one, partition) for one in change.window))),
         tuple(change.victims) if jobs else (),
     )
+
+
+def _as_meant(resource: str, amount: int, fits: list[Fit]) -> int:
+    """What the mistake comes to, if the rest is the residue of other jobs."""
+    meant = sum(one.amounts.get(resource, 0) for fit in fits[:1] for one in fit.certain)
+    return meant if is_residue(resource, amount - meant) else amount
 
 
 def _blamed(fit: Fit, resource: str) -> list[Effect]:

@@ -49,6 +49,20 @@ class Fault(NamedTuple):
         ends = [one.resolved_at for one in self.episodes]
         return None if None in ends else max(filter(None, ends))
 
+    def moves(self) -> dict[tuple[str, str], list[str]]:
+        """The jobs that moved while their charges stayed, by the workers from and to."""
+        halves = [one for one in self.steps if one.step.cause == WRONG_WORKER and one.step.event]
+        left: dict[tuple[str, ...], FaultStep] = {}
+        moves: dict[tuple[str, str], list[str]] = defaultdict(list)
+        for one in halves:
+            first = left.pop(jobs := tuple(sorted(one.step.jobs)), None)
+            if first is None:
+                left[jobs] = one
+            elif jobs and first.step.event != one.step.event:
+                source, target = (first, one) if max(first.amounts.values()) > 0 else (one, first)
+                moves[source.worker, target.worker] += jobs
+        return moves
+
     def peaks(self, worker: str) -> Amounts:
         mine = [one for one in self.episodes if one.worker == worker]
         mine.sort(key=lambda one: (one.resource, abs(one.peak)))
@@ -78,8 +92,9 @@ def _links(episode: Episode) -> Iterator[object]:
     for at in episode.first_seen, *(step.at for step in episode.steps):
         yield episode.worker, episode.basis, at, episode.cause == HARMLESS
     for step in episode.steps:
-        if step.cause == WRONG_WORKER and (step.event or step.suspects):
-            yield episode.basis, step.event or step.suspects
+        if step.cause == WRONG_WORKER:
+            for shared in filter(None, (step.event or step.suspects, step.jobs)):
+                yield episode.kind, episode.basis, shared
 
 
 def _fault(episodes: list[Episode]) -> Fault:
@@ -113,9 +128,38 @@ def _whole_steps(episodes: Sequence[Episode]) -> dict[Place, FaultStep]:
 def pair_workers(episodes: Sequence[Episode]) -> list[Episode]:
     """An event that one worker missed, while another moved by just its amount, went to that one.
 
-    Each worker is judged alone, so this is for an audit, which sees them all.
+    Each worker is judged alone, so this is for an audit, which sees them all. A job counts on a
+    machine and on its counters at once, so only workers of one kind can be mistaken for each other.
     """
-    whole, by_size = _whole_steps(episodes), defaultdict(list)
+    blamed: dict[Place, Step] = {}
+    for kind in {one.kind for one in episodes}:
+        whole = _whole_steps([one for one in episodes if one.kind == kind])
+        moved = _moved(whole)
+        blamed |= moved | _strayed({at: one for at, one in whole.items() if at not in moved})
+    return [_reblamed(one, blamed) for one in episodes]
+
+
+def _moved(whole: dict[Place, FaultStep]) -> dict[Place, Step]:
+    """A job left one worker for another, and neither counter followed. Each keeps its own event."""
+    arrivals = defaultdict(list)
+    for place, (_, amounts, step) in whole.items():
+        if step.cause == "missed-charge" and step.jobs:
+            arrivals[place[1], frozenset(step.jobs), _size(amounts, -1)].append(place)
+    moved = {}
+    for place, (_, amounts, step) in whole.items():
+        fitting = arrivals[place[1], frozenset(step.jobs), _size(amounts, 1)]
+        if step.cause != "missed-release" or len(fitting) > _MOST_RIVALS:
+            continue
+        for _, other in sorted((abs(one[2] - step.at), one) for one in fitting):
+            if other[0] != place[0] and other not in moved and _overlap(step, whole[other].step):
+                moved[place], moved[other] = step, whole[other].step
+                break
+    return moved
+
+
+def _strayed(whole: dict[Place, FaultStep]) -> dict[Place, Step]:
+    """Pairs that only their amounts and times make."""
+    by_size = defaultdict(list)
     for place, one in whole.items():
         if one.step.cause != HARMLESS:
             by_size[place[1], _size(one.amounts, 1)].append(place)
@@ -146,7 +190,7 @@ def pair_workers(episodes: Sequence[Episode]) -> list[Episode]:
             and is_no_chance(missed, whole[mirror].step)
         ):
             blamed[place] = blamed[mirror] = _either(missed, whole[mirror].step)
-    return [_reblamed(one, blamed) for one in episodes]
+    return blamed
 
 
 def _size(amounts: Amounts, sign: int) -> frozenset[tuple[str, int]]:

@@ -72,6 +72,8 @@ class Case:
         self.journal = journal
         self.reading = reading
         self.near = near
+        # Dates that are out of order outweigh the producer's word.
+        self.is_in_order: bool = reading.in_order and not near
         self._longest_wait = HOUR if has_rounds else _WAIT_WITHOUT_ROUNDS
         # A frozen figure was set at the freeze, so the events near that are the ones that count.
         here = LogPoint(reading.offset, reading.at)
@@ -167,6 +169,8 @@ class Case:
 
     def _reaches(self, entries: list[Entry], sign: int) -> list[Entry] | None:
         """The first few entries, if undoing them (with sign -1, applying them) is enough."""
+        if self.is_in_order:
+            return None
         rest, moving = dict(self.reading.differences), []
         for entry in entries:
             effects = {name: effect(entry, self.reading.basis, name) for name in rest}
@@ -179,6 +183,8 @@ class Case:
 
     def is_excused(self, series: Series, residual: int = 0) -> bool:
         """Whether the ledger had this one figure lately, and since the report before."""
+        if self.is_in_order:
+            return False
         reading = self.reading
         rest: int = reading.differences[series.resource] - residual
         for entry in reversed(self.journal.entries):

@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Final
 
 from resledger.projections.drift.faults import Fault, FaultStep
-from resledger.projections.drift.mistakes import MISTAKES, SEVERAL, UNEXPLAINED
+from resledger.projections.drift.mistakes import MISTAKES, SEVERAL, UNEXPLAINED, WRONG_WORKER
 from resledger.projections.drift.verdict import Audit
 from resledger.schemas import hosts
 from resledger.schemas.amounts import amounts
@@ -41,6 +41,19 @@ def peaks(fault: Fault) -> str:
 
 
 def sentence(fault: Fault, spell: Spell) -> str:
+    moves = [
+        f"{_jobs(jobs)} moved from {source} to {target}"
+        for (source, target), jobs in fault.moves().items()
+    ]
+    if not moves:
+        return _what_happened(fault, spell)
+    left_behind = f"The scheduler left the charge behind when {_listed(moves, 'and when')}."
+    if fault.shared.cause == WRONG_WORKER:
+        return left_behind
+    return f"{_what_happened(fault, spell)} {left_behind}"
+
+
+def _what_happened(fault: Fault, spell: Spell) -> str:
     cause, steps = fault.shared.cause, [one.step for one in fault.steps]
     if cause not in (UNEXPLAINED, SEVERAL):
         return _mistake(cause, steps, fault.shared.event, spell)

@@ -7,7 +7,7 @@ from msgspec import Struct, field
 from resledger.projections.drift.journal import Amounts
 from resledger.projections.fold.facts import NEVER
 from resledger.projections.fold.log_point import LogPoint
-from resledger.schemas.events import Basis
+from resledger.schemas.events import Basis, Kind
 from resledger.schemas.rows import Cause, Victim
 
 # The evidence that makes a run an episode, in bits: chances of 1 in 10,000 and 1 in 100 million.
@@ -24,6 +24,7 @@ class Reading(Struct, frozen=True, gc=False, array_like=True):
     reported: Amounts
     differences: Amounts
     frozen_since: LogPoint | None  # Always None on a basis that no freeze holds.
+    in_order: bool  # Its producer says that it neither lags the log nor runs ahead.
 
 
 class Record(Struct, gc=False, array_like=True):
@@ -96,7 +97,7 @@ class Change(Struct, gc=False, array_like=True):
     likely: bool  # It may be shown all the same.
     harmless: bool
     near: int = 0  # The allowance under which it was found.
-    frozen: bool = False  # It came deep in a freeze, where no lag moves a figure.
+    lag_free: bool = False  # No lag can have made it, as deep in a freeze.
     seen_until: int = NEVER  # The last report that showed the residual which it left.
     overtaken: list[str] = []  # Its suspects that had another event just after the report.
     undone: list[int] = []  # The offsets of missed events that were applied after all.
@@ -201,3 +202,4 @@ class Comparison(Struct, gc=False, omit_defaults=True):
     differed_at: int = NEVER
     causes: list[Cause] = []  # Those that fitted the last change.
     withheld: dict[str, Withheld] = {}  # By reason.
+    kind: Kind = "machine"  # The worker's, for its episodes.

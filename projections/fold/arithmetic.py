@@ -84,7 +84,7 @@ def sum_by_account(workers: list[Worker]) -> dict[str | None, AccountSums]:
 def on_loan(worker: Worker) -> dict[str, int]:
     """How much of what suspended jobs are charged for is devices that other jobs also hold."""
     suspended = [job for job in worker.jobs.values() if job.suspended]
-    if not suspended:
+    if not suspended or not worker.is_machine:
         return {}
     held: set[tuple[str, str]] = set()
     lent: dict[str, int] = {}

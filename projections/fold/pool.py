@@ -97,13 +97,19 @@ class Pool(ChargeListener):
         return list(self._sums.by_resource)
 
     def is_overloaded(self, resource: str) -> bool:
-        """What is only ever sampled, and never declared or reserved, has no limit."""
+        """What is not declared has no limit, except that a machine has none of it to reserve.
+
+        Only machines and licenses can run out. Any other limit is a policy, which a scheduler may
+        rightly override, or lower beneath what is running.
+        """
         both, capacity = self._sums.by_resource.get(resource), self.worker.capacity
         if both is None or not exceeds(
             self.worker, resource, both.charged, capacity.get(resource, 0)
         ):
             return False
-        return both.reserved != 0 or resource in capacity
+        if self.worker.is_machine:
+            return both.reserved != 0 or resource in capacity
+        return self.worker.kind == "license" and resource in capacity
 
     def unshared(self, job: Job) -> dict[str, int]:
         """What a job that is charged adds to the distinct figure."""

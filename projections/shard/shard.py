@@ -96,8 +96,9 @@ class Shard:
         wrong: list[str] = []
         for name, rebuilt in self.rebuild.workers.items():
             pool = self.pools.get(name)
-            listed += rebuilt.worker.listed
-            frozen += rebuilt.worker.frozen
+            if rebuilt.worker.is_machine:
+                listed += rebuilt.worker.listed
+                frozen += rebuilt.worker.frozen
             if pool is None or not _may_stand(pool, rebuilt):
                 wrong.append(name)
         for name in self.pools.keys() - self.rebuild.workers.keys():

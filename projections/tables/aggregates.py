@@ -1,4 +1,4 @@
-"""The partitions and accounts tables: sums over workers that any stream worker may hold."""
+"""The partitions and accounts tables: sums over machines that any stream worker may hold."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -45,7 +45,7 @@ def _groups(shard: Shard, query: Query[Any], topology: Topology) -> Iterator[Wor
     partitions_of = topology.defined.partitions_of
     groups: dict[tuple[str, ...], list[Pool]] = defaultdict(list)
     for name, pool in shard.pools.items():
-        if name in partitions_of and pool.worker.listed:
+        if name in partitions_of and pool.worker.listed and pool.worker.is_machine:
             groups[partitions_of[name]].append(pool)
     for partitions, pools in groups.items():
         frozen = [pool for pool in pools if pool.worker.frozen]
@@ -119,7 +119,8 @@ def _accounts(
     shard: Shard, query: Query[AccountRow], topology: Topology
 ) -> Iterator[WorkerGroup | AccountPartial]:
     yield from _groups(shard, query, topology)
-    for account, held in sum_by_account([pool.worker for pool in shard.pools.values()]).items():
+    machines = [pool.worker for pool in shard.pools.values() if pool.worker.is_machine]
+    for account, held in sum_by_account(machines).items():
         yield AccountPartial(
             account, held.jobs, held.every.reserved, held.every.charged, held.frozen.charged
         )

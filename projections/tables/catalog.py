@@ -71,6 +71,7 @@ def _jobs(shard: Shard, query: Query[JobRow], topology: Topology) -> Iterator[Jo
                 job.qos,
                 job.alias,
                 job.suspended,
+                pool.worker.kind,
             )
 
 

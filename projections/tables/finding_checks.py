@@ -38,24 +38,27 @@ def conditions(
     holders = _holders(worker)
     found = list(_devices(worker, holders))
     found.extend(_over_capacity(pool, overloads))
-    found.extend(_not_admitted(worker, allowed))
-    for reservation in allowed.reservations(name):
-        found.extend(_intruders(worker, holders, reservation))
-        if reservation.name in reorderings:
-            found.extend(_hazard(worker, reservation, reorderings[reservation.name]))
+    if worker.is_machine:  # A job's place is judged where it runs, and not again on each counter.
+        found.extend(_not_admitted(worker, allowed))
+        for reservation in allowed.reservations(name):
+            found.extend(_intruders(worker, holders, reservation))
+            if reservation.name in reorderings:
+                found.extend(_hazard(worker, reservation, reorderings[reservation.name]))
     found.extend(_resyncs(worker))
     found.extend(_freeze(worker))
     return found
 
 
 def _holders(worker: Worker) -> Holders:
+    """On a counter, devices that it does not declare are some machine's, so their ids repeat."""
     holders: Holders = {}
     for name, job in worker.jobs.items():
         if job.devices is not None:
             for resource, devices in job.devices.items():
-                by_device = holders.setdefault(resource, {})
-                for device in set(devices):
-                    by_device.setdefault(device, []).append(name)
+                if worker.is_machine or resource in worker.devices:
+                    by_device = holders.setdefault(resource, {})
+                    for device in set(devices):
+                        by_device.setdefault(device, []).append(name)
     return holders
 
 

@@ -72,7 +72,8 @@ def _scan(shard: Shard, query: Query[FitRow], topology: Topology) -> Iterator[Fi
     seconds = request.seconds or partition.default_seconds or 0
     everywhere = list(_refusals(request, partition, allowed))
     for name, pool in query.pools(shard):
-        if request.partition in defined.partitions_of.get(name, ()) and pool.worker.listed:
+        is_member = request.partition in defined.partitions_of.get(name, ())
+        if is_member and pool.worker.listed and pool.worker.is_machine:
             reservations = [
                 one
                 for one in allowed.reservations(name)
