@@ -25,6 +25,8 @@ LAYERS = [
     "streams.history",
     "streams.worker",
     "streams.transfer",
+    "streams.producer",
+    "streams.blocking_producer",
     "streams.bridges",
     "streams",
     "api",
