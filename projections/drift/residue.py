@@ -5,10 +5,9 @@ its counter may also be a little off by itself. So two figures are the same if t
 *tolerance*, of less than half a thousandth. Whole amounts never differ by so little.
 """
 
-from collections.abc import Iterable
 from typing import Final
 
-from resledger.projections.fold.arithmetic import rounding_error
+from resledger.projections.fold.arithmetic import exceeds
 from resledger.projections.fold.facts import Worker
 from resledger.projections.fold.fixed_point import THOUSANDTH, fixed
 from resledger.schemas.amounts import RESIDUE
@@ -33,12 +32,12 @@ def coarse(resource: str, amount: int) -> int:
     return amount if resource == "mem" else (amount + 457) // THOUSANDTH
 
 
-def settle(worker: Worker, resource: str, difference: int, likely: Iterable[int]) -> int:
-    """The first of the likely differences that this one is but for residue, or else itself."""
-    most = tolerance(resource)
-    if len(worker.jobs) > 2 * TOLERANCE:  # Enough for their rounding to add up to more.
-        most = max(most, rounding_error(worker, resource))
+def settle(worker: Worker, resource: str, difference: int, likely: list[int]) -> int:
+    """One of the likely differences that this one is but for residue, or else itself."""
     for one in likely:
-        if abs(difference - one) <= most:
+        if is_residue(resource, difference - one):
+            return one
+    for one in likely:  # The rounding of thousands of jobs can add up to more.
+        if not exceeds(worker, resource, abs(difference - one), 0):
             return one
     return difference

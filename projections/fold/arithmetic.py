@@ -1,7 +1,8 @@
 """Arithmetic on amounts by resource. A sum leaves its zeros out."""
 
 from collections.abc import Iterable, Mapping
-from typing import TypeVar, final
+from itertools import islice
+from typing import Final, TypeVar, final
 
 from mypy_extensions import mypyc_attr
 
@@ -9,6 +10,8 @@ from resledger.projections.fold.facts import Job, Worker
 from resledger.projections.fold.fixed_point import may_be_rounded
 
 T = TypeVar("T")
+
+_SAMPLED_JOBS: Final = 1000  # Or each event of a long queue would look at all of it.
 
 
 @final
@@ -97,22 +100,23 @@ def on_loan(worker: Worker) -> dict[str, int]:
     return lent
 
 
-def rounding_error(worker: Worker, resource: str) -> int:
-    """The most that its sum can be off by. Six jobs of a sixth each come to 1.000002."""
-    rounded = 0
-    for job in worker.jobs.values():
-        hold = job.find(resource)
-        if hold is not None and (
-            may_be_rounded(resource, hold.reservation()) or may_be_rounded(resource, hold.charge())
-        ):
-            rounded += 1
-    return (rounded + 1) // 2
-
-
 def exceeds(worker: Worker, resource: str, amount: int, limit: int) -> bool:
-    """Whether a sum over the worker's jobs does, by more than rounding accounts for."""
-    excess = amount - limit
-    return excess > 0 and (excess > len(worker.jobs) or excess > rounding_error(worker, resource))
+    """Whether a sum over the worker's jobs does, by more than rounding accounts for.
+
+    Each job's amount is off by half a millionth at most: six of a sixth each come to 1.000002.
+    """
+    if amount <= limit:
+        return False
+    needed = 2 * (amount - limit) - 1  # So many rounded amounts could account for it.
+    if needed > len(worker.jobs):
+        return True
+    rounded = 0
+    for job in islice(worker.jobs.values(), _SAMPLED_JOBS):
+        hold = job.find(resource)
+        rounded += hold is not None and (
+            may_be_rounded(resource, hold.reservation()) or may_be_rounded(resource, hold.charge())
+        )
+    return rounded * len(worker.jobs) < needed * min(len(worker.jobs), _SAMPLED_JOBS)
 
 
 def add(totals: dict[T, int], key: T, amount: int) -> None:
