@@ -1,0 +1,1 @@
+"""Following a Kubernetes cluster. Start at `cluster.py`."""
