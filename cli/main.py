@@ -16,6 +16,7 @@ from resledger.cli import (
     demo,
     explain,
     fit,
+    kubernetes,
     publish,
     questions,
     reference,
@@ -70,9 +71,9 @@ for _command in (
     *tables.COMMANDS,
 ):
     cli.add_command(_command)
-for _command in (slurm.bridge_slurm,):
+for _command in slurm.bridge_slurm, kubernetes.bridge_kubernetes:
     bridge.bridge.add_command(_command)
-for _command in slurm.import_slurm, slurm.import_sacct:
+for _command in slurm.import_slurm, slurm.import_sacct, kubernetes.import_kubernetes:
     bridge.import_.add_command(_command)
 
 

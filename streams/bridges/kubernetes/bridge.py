@@ -12,11 +12,11 @@ from resledger.schemas.events import Event, Round
 from resledger.schemas.times import Micros, now
 from resledger.streams.bridges.kubernetes.api import Access, Api, Broken, connect
 from resledger.streams.bridges.kubernetes.cluster import Cluster
-from resledger.streams.bridges.kubernetes.contact import last_round, watched_until
+from resledger.streams.bridges.kubernetes.contact import resume
 from resledger.streams.bridges.kubernetes.counter import Policy
 from resledger.streams.bridges.kubernetes.objects import Node, PodObject, Quota
 from resledger.streams.bridges.kubernetes.pods import Pod, Version, read_pod
-from resledger.streams.bridges.told import publish, recall
+from resledger.streams.bridges.told import publish
 from resledger.streams.log.protocol import Storage
 from resledger.streams.util.tasks import race
 
@@ -40,8 +40,7 @@ async def follow(storage: Storage, access: Access, intervals: Intervals) -> None
     """If it was to stop after some polls and has no contact then, the reason is raised."""
     async with connect(access):  # Before a long log is read.
         pass
-    told, _ = await recall(storage)
-    since = watched_until(told, await last_round(storage))
+    told, since = await resume(storage)
     cluster = Cluster(told, Policy(intervals.poll_every, intervals.lag), since)
     await _Bridge(storage, access, intervals, cluster, since).run()
 
@@ -117,7 +116,9 @@ class _Bridge:
             async for page in api.pages(kind):
                 if not listed_at[kind].done():
                     listed_at[kind].set_result(page.metadata.version)
-                found += [read_pod(one, version) if kind is PodObject else one for one in page.items]
+                found += [
+                    read_pod(one, version) if kind is PodObject else one for one in page.items
+                ]
             return found
 
         async def watch(kind: Any) -> None:

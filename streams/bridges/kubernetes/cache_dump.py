@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import datetime, tzinfo
 from decimal import Decimal
+from itertools import pairwise
 from typing import Final
 
 from resledger.schemas.errors import BadInput
@@ -50,7 +51,7 @@ class Dump:
 def read_dumps(text: str, zone: tzinfo, now: Micros) -> list[Dump]:
     """Those in a scheduler's log, as text or JSON, oldest first."""
     dumps, pieces = [], text.split(_OPENING)
-    for before, piece in zip(pieces, pieces[1:]):
+    for before, piece in pairwise(pieces):
         opening = before.rpartition("\n")[2] + piece.partition("\n")[0]
         body = piece.partition(_CLOSING)[0].replace("\\n", "\n")
         nodes = [_read_node(one) for one in body.split("Node name: ")[1:]]
@@ -69,7 +70,9 @@ def _date(line: str, zone: tzinfo, now: Micros) -> Micros:
         latest = as_datetime(now + 24 * HOUR).astimezone(zone)
         year = latest.year - (found[1][:4] > f"{latest:%m%d}")
         try:
-            moment = datetime.strptime(f"{year}{found[1]}", "%Y%m%d %H:%M:%S.%f").replace(tzinfo=zone)
+            moment = datetime.strptime(f"{year}{found[1]}", "%Y%m%d %H:%M:%S.%f").replace(
+                tzinfo=zone
+            )
         except ValueError:
             raise BadInput(f"{found[0]} is not a time of the past year") from None
         at = micros(moment)
@@ -85,7 +88,8 @@ def _read_node(text: str) -> CachedNode:
     name, count, pods = _NAME.match(text), _COUNT.search(text), _POD.findall(scheduled)
     requested, allocatable = _REQUESTED.search(text), _ALLOCATABLE.search(text)
     if not (name and requested and allocatable and count and int(count[1]) == len(pods)):
-        raise BadInput(f"the entry of the node {name[0] if name else ''!r:.80} is cut short or altered")
+        node = name[0] if name else ""
+        raise BadInput(f"the entry of the node {node!r:.80} is cut short or altered")
     cpu, mem, storage = map(int, requested.groups()[:3])
     figures = {
         "cpu": Decimal(cpu) / 1000 if cpu % 1000 else cpu // 1000,

@@ -14,12 +14,12 @@ from typing import Final
 
 from resledger.schemas.events import MAX_NAME_LENGTH, Event, Status
 from resledger.schemas.times import Micros
+from resledger.streams.bridges.kubernetes.contact import NO_CONTACT
 from resledger.streams.bridges.kubernetes.counter import Counter, Policy, counter_name, job_of
 from resledger.streams.bridges.kubernetes.objects import Node, Quota, condition
 from resledger.streams.bridges.kubernetes.pods import Pod
 from resledger.streams.bridges.kubernetes.quantities import millis, on_node
 from resledger.streams.bridges.kubernetes.quotas import Evaluator
-from resledger.streams.bridges.kubernetes.contact import NO_CONTACT
 from resledger.streams.bridges.told import Told
 
 _NEVER_WATCHED: Final = Micros(0)
@@ -100,9 +100,9 @@ class Cluster:
         events: list[Event] = []
         for worker in self._told.workers.values() if self._gap_since is None else ():
             declared, status = worker.declared, worker.status
-            assert declared and status
             worker.forget_level()
-            events += worker.declare(at, *declared) + worker.set_status(at, *status)
+            if declared and status:
+                events += worker.declare(at, *declared) + worker.set_status(at, *status)
             events += worker.resync(at)
         return events
 

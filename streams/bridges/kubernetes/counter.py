@@ -30,14 +30,16 @@ class Policy:
 
 
 def counter_name(quota: Quota) -> str:
-    return f"quota:{quota.metadata.namespace}/{quota.metadata.name}"
+    return f"quota/{quota.metadata.namespace}/{quota.metadata.name}"
 
 
 def job_of(pod: Pod, worker: ToldWorker, amounts: Amounts, start: Micros) -> ListedJob:
     """`start` is for a pod that the worker does not hold yet."""
     held = worker.jobs.get(pod.uid)
     started_at = held.started_at if held else start
-    return ListedJob(pod.uid, amounts, started_at, pod.namespace, qos=pod.qos or None, alias=pod.alias)
+    return ListedJob(
+        pod.uid, amounts, started_at, pod.namespace, qos=pod.qos or None, alias=pod.alias
+    )
 
 
 class Counter:

@@ -66,7 +66,9 @@ class Lag:
                 self.overdue.clear()
             return {}
         lately = at - MOMENT
-        high = total(*_since(self._released), *_since(self._charged, lately), *self.overdue.values())
+        high = total(
+            *_since(self._released), *_since(self._charged, lately), *self.overdue.values()
+        )
         low = total(*_since(self._charged), *_since(self._released, lately))
         self._agreed_since = None
         self._out_since = {

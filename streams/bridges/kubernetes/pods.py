@@ -144,7 +144,7 @@ def _of_containers(pod: PodObject, side: Side, version: Version) -> Millis:
         return _peak(pod.spec, largest)
     return greatest(
         _peak(pod.spec, lambda one: millis(wanted(one))),
-        _peak(pod.spec, lambda one: millis(allocated(one) or wanted(one))) if side == "requests" else {},
+        _peak(pod.spec, lambda one: millis(allocated(one) or wanted(one))),
         _peak(pod.spec, lambda one: millis(actual(one) or allocated(one) or wanted(one))),
     )
 
