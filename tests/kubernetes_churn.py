@@ -105,7 +105,7 @@ class Churn:
             self.end_some()
 
     def run(self, pods):
-        """It leaves a bridge running while the checks are made, and gives their figures."""
+        """Churn that many pods, check the ledger, and return the figures."""
         plane, turns = self.plane, (pods // self.batch - 3) // 3
         with plane.bridge(self.log, "--poll-every", 1) as bridge:
             self.start_some()
@@ -166,6 +166,7 @@ class Churn:
             return agreeing == len(NAMESPACES) * (len(HARD) + 1)
 
         until(all_agree)
+        time.sleep(6)  # After a moment's agreement, the pods that have gone excuse nothing.
 
     def _check_usage(self):
         now, bounds = time.time() - 2, {}
@@ -189,6 +190,7 @@ class Churn:
         twin = pod(name["name"], name["namespace"], container(cpu="3", memory="5Mi"))
         assert self.plane.send("POST", collection_of(twin), twin).status_code == 409
         began = time.time()
+        time.sleep(7)  # No sooner is it found, and each look at the log starts a process.
         until(lambda: ask("drift", self.log))
         took, episodes = time.time() - began, ask("audit", self.log, status=3)["episodes"]
         assert {one["worker"] for one in episodes} == {f"quota/{name['namespace']}/all"}

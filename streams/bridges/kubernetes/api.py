@@ -55,9 +55,11 @@ class Access:
     async def load(self, into: client.Configuration) -> None:
         try:
             if self.in_cluster:
-                config.load_incluster_config(into)
+                config.load_incluster_config(into)  # type: ignore[no-untyped-call]
             else:
-                await config.load_kube_config(self.kubeconfig, self.context, into, False)
+                await config.load_kube_config(  # type: ignore[no-untyped-call]
+                    self.kubeconfig, self.context, into, persist_config=False
+                )
         except Exception as error:  # A bad file or a failed plugin can raise anything.
             source = "the pod's service account" if self.in_cluster else "the kubeconfig"
             # YAML's errors go on to quote the file, which holds secrets.
@@ -165,7 +167,7 @@ class Api:
                     raise Broken(f"{self.host} refused {path}: {why}", response.status)
                 yield response
         except (aiohttp.ClientError, HttpProcessingError, OSError, msgspec.DecodeError) as error:
-            raise Broken(f"cannot read {self.host}{path}: {error or 'no answer'}") from None
+            raise Broken(f"cannot read {self.host}{path}: {str(error) or 'no answer'}") from None
 
     async def _send(self, path: str, query: dict[str, Any]) -> aiohttp.ClientResponse:
         request = await self._connection.param_serialize(

@@ -7,6 +7,7 @@ a watch that has fallen behind. Otherwise the log is told that the report was wi
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from typing import Final
 
 from resledger.projections.fold.facts import NEVER
 from resledger.schemas.events import Amounts, Event, ListedJob, PoolReported, ReportWithheld
@@ -17,6 +18,9 @@ from resledger.streams.bridges.kubernetes.pods import Pod
 from resledger.streams.bridges.kubernetes.quantities import MOST, Millis, exactly, millis, total
 from resledger.streams.bridges.kubernetes.quotas import Evaluator
 from resledger.streams.bridges.told import ToldWorker
+
+_LAGGING: Final = "the quota controller may not have caught up"
+_UNCONFIRMED: Final = "a direct read has not confirmed the difference"
 
 
 @dataclass
@@ -51,7 +55,7 @@ class Counter:
         self._lag = Lag(policy.lag)
         self._charges: dict[str, Millis] = {}
         self._sum: Millis = {}
-        self._standing: Millis = {}
+        self._needs_read = False
         self._confirmed: Millis = {}
         self._reported: Millis = {}
         self._reported_at = self._withheld_at = self._read_at = NEVER
@@ -94,35 +98,32 @@ class Counter:
 
     def look(self, at: Micros) -> list[Event]:
         """A report, if one is due."""
-        used = self._comparable(self.quota)
-        difference = _difference(used, self._sum)
-        self._standing = self._lag.standing(at, difference)
-        if not used:
+        self._needs_read = False
+        if not (used := self._comparable(self.quota)):
             return self._withhold(at, "status.used has no figure that pods alone decide")
+        difference = _difference(used, self._sum)
+        stands = self._lag.stands(at, difference)
         if not any(difference.values()):
             self._confirmed = {}
-        elif not self._standing:
-            return self._withhold(at, "the quota controller may not have caught up")
-        elif self._standing != self._confirmed:
-            return self._withhold(at, "a direct read has not confirmed the difference")
-        figures = {k: n for k, n in used.items() if k in self._standing or not difference[k]}
-        if figures == self._reported and at - self._reported_at < self._every:
+        elif difference != self._confirmed:  # Once confirmed, newer pods do not excuse it.
+            self._needs_read = stands
+            return self._withhold(at, _UNCONFIRMED if stands else _LAGGING)
+        if used == self._reported and at - self._reported_at < self._every:
             return []
-        self._reported, self._reported_at = figures, at
-        return [PoolReported(at, self._told.name, exactly(figures), "reserved")]
+        self._reported, self._reported_at = used, at
+        return [PoolReported(at, self._told.name, exactly(used), "reserved")]
 
     def wants_read(self, at: Micros) -> bool:
-        unconfirmed = bool(self._standing) and self._standing != self._confirmed
-        return unconfirmed and at - self._read_at >= self._every
+        return self._needs_read and at - self._read_at >= self._every
 
     def confirm(self, at: Micros, quota: Quota | None, pods: Iterable[Pod]) -> list[Event]:
         """Take what a direct read gave."""
         self._read_at = at
-        if quota is not None:
+        if quota is not None and self._needs_read:
             charges = total(*(self.evaluator.charge(pod, at) for pod in pods))
             read = _difference(self._comparable(quota), charges)
-            watched = _difference(self._comparable(self.quota), self._sum)
-            self._confirmed = self._lag.standing(at, watched) if read == watched else {}
+            if read == _difference(self._comparable(self.quota), self._sum):
+                self._confirmed = read if self._lag.stands(at, read) else {}
         return self.look(at)
 
     def _comparable(self, quota: Quota) -> Millis:

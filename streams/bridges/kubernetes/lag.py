@@ -41,7 +41,7 @@ class Lag:
         self._released: _Changes = deque()
         self.overdue: dict[str, Millis] = {}
         self._agreed_since: int | None = None
-        self._out_since: dict[str, int] = {}
+        self._out_since: int | None = None
 
     def note(self, at: int, before: Millis, after: Millis) -> None:
         if rise := excess(after, before):
@@ -53,30 +53,24 @@ class Lag:
         """Anything may have come and gone until now."""
         anything = at, dict.fromkeys(keys, MOST)
         self._charged, self._released = deque([anything]), deque([anything])
-        self._agreed_since = None
 
-    def standing(self, at: int, difference: Millis) -> Millis:
-        """The part that timing does not explain. It is to be asked about once a second."""
+    def stands(self, at: int, difference: Millis) -> bool:
+        """Whether timing cannot explain it. This is to be asked about once a second."""
+        lately = at - MOMENT
         _forget(self._charged, at - self._longest)
         _forget(self._released, at - self._longest)
         if not any(difference.values()):
-            self._agreed_since, self._out_since = self._agreed_since or at, {}
-            if difference and at - self._agreed_since >= MOMENT:
-                _forget(self._released, at - MOMENT)
+            self._agreed_since, self._out_since = self._agreed_since or at, None
+            if self._agreed_since <= lately:
+                _forget(self._released, lately)
                 self.overdue.clear()
-            return {}
-        lately = at - MOMENT
-        high = total(
-            *_since(self._released), *_since(self._charged, lately), *self.overdue.values()
-        )
+            return False
+        released = *_since(self._released), *self.overdue.values()
+        high = total(*released, *_since(self._charged, lately))
         low = total(*_since(self._charged), *_since(self._released, lately))
-        self._agreed_since = None
-        self._out_since = {
-            key: self._out_since.get(key, at)
-            for key, by in difference.items()
-            if not -low.get(key, 0) <= by <= high.get(key, 0)
-        }
-        return {key: difference[key] for key, since in self._out_since.items() if since <= lately}
+        in_range = all(-low.get(key, 0) <= by <= high.get(key, 0) for key, by in difference.items())
+        self._agreed_since, self._out_since = None, None if in_range else self._out_since or at
+        return self._out_since is not None and self._out_since <= lately
 
 
 def _forget(changes: _Changes, until: int) -> None:

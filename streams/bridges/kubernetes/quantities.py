@@ -20,7 +20,8 @@ MOST: Final = MAX_AMOUNT * ONE  # Anyone can ask for an exabyte, and that must n
 
 @lru_cache(maxsize=8192)
 def _parse(quantity: str) -> int:
-    return ceil(min(parse_quantity(quantity), MAX_AMOUNT) * ONE)  # type: ignore[no-untyped-call,no-any-return]
+    number: Decimal = parse_quantity(quantity)  # type: ignore[no-untyped-call]
+    return ceil(min(number, MAX_AMOUNT) * ONE)
 
 
 def millis(quantities: Quantities) -> Millis:
