@@ -1,5 +1,6 @@
 """Measures the Kubernetes bridge. A file named kubernetes.py would hide the client library."""
 
+import asyncio
 import json
 import sys
 import tempfile
@@ -12,9 +13,12 @@ from urllib.parse import parse_qs, urlsplit
 import click
 import psutil
 
+from resledger.streams.log.address import parse_log
+from resledger.streams.log.open import open_log
+
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
-from control_plane import ControlPlane, container, node, pod, quota
+from control_plane import ControlPlane, container, node, pod, quota, until
 from kubernetes_churn import Churn
 
 from rig import RESLEDGER, await_line, mebibytes, running
@@ -144,15 +148,19 @@ def cpu_seconds(process):
     return sum(process.cpu_times()[:4])
 
 
-def until_idle(label, process, began, used_before=0):
-    """Print what the bridge and its children have taken, once it has done its work."""
-    while True:
-        used = cpu_seconds(process)
-        time.sleep(2)
-        if cpu_seconds(process) - used < 0.15:
-            break
-    wall, cpu = time.monotonic() - began - 2, used - used_before
-    print(f"{label}: {wall:.0f} s, {cpu:.1f} s of CPU, at most {mebibytes(process):.0f} MiB")
+async def records_in(log):
+    async with open_log(parse_log(str(log))) as opened:
+        return sum((await opened.ends()).values())
+
+
+def measure(label, process, log, records, began, used_before=0):
+    """Print what the bridge and its children have taken, once the log has that many records."""
+    until(lambda: asyncio.run(records_in(log)) >= records, 900)
+    wall, cpu = time.monotonic() - began, cpu_seconds(process) - used_before
+    print(
+        f"{label}: {wall:.0f} s, {cpu:.1f} s of CPU, at most {mebibytes(process):.0f} MiB. "
+        f"The log has {log.stat().st_size / 2**20:.0f} MiB."
+    )
 
 
 @main.command()
@@ -162,26 +170,28 @@ def until_idle(label, process, began, used_before=0):
 @click.option("--replaced", default=5000, help="Pods that are replaced through the watch.")
 def scale(nodes, pods, namespaces, replaced):
     """The command's time and memory, on generated objects that are served over loopback."""
-    cluster = Generated(nodes, pods, namespaces)
-    print(f"Each pod is {len(cluster.pod(0)):,} bytes of JSON.")
+    workers = nodes + namespaces
     with tempfile.TemporaryDirectory() as scratch:
         log, kubeconfig = Path(scratch, "ledger.db"), Path(scratch, "kubeconfig")
-        kubeconfig.write_text(json.dumps(serve(cluster)))
         command = [*RESLEDGER, "bridge", "kubernetes", "--kubeconfig", kubeconfig, "--to", log]
-        for label in "First start", "Restart":
-            began = time.monotonic()
+        for label, written in ("First start", 2 * workers + 2 * pods), ("Restart", workers):
+            cluster = Generated(nodes, pods, namespaces)
+            kubeconfig.write_text(json.dumps(serve(cluster)))
+            held, began = asyncio.run(records_in(log)) if log.exists() else 0, time.monotonic()
             with running(command) as bridge:
                 process = psutil.Process(bridge.pid)
                 await_line(bridge, "Listed")
-                until_idle(label, process, began)
-                print(f"The log has {log.stat().st_size / 2**20:.0f} MiB.")
+                measure(label, process, log, held + written + namespaces, began)
                 if label == "Restart":
                     used = cpu_seconds(process)
                     time.sleep(10)
                     print(f"At rest: {(cpu_seconds(process) - used) / 10:.1%} of a core.")
+                    wanted = asyncio.run(records_in(log)) + 4 * replaced
                     cluster.changes, used = cluster.replace_pods(replaced), cpu_seconds(process)
                     cluster.has_changes.set()
-                    until_idle(f"{4 * replaced:,} changes", process, time.monotonic(), used)
+                    label = f"{4 * replaced:,} changes of {len(cluster.pod(0)):,} bytes"
+                    measure(label, process, log, wanted, time.monotonic(), used)
+                    time.sleep(3)  # Reports count as records, so a few changes may be left.
         pools = ask("pools", log)
         assert len(pools) == nodes + namespaces
         assert sum(row["jobs"] for row in pools) == 2 * pods

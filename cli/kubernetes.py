@@ -52,7 +52,7 @@ def bridge_kubernetes(
     \b
     Examples:
       resledger bridge kubernetes --to ledger.db --serve
-      resledger bridge kubernetes --to ledger.db --context prod --polls 4 --poll-every 40
+      resledger bridge kubernetes --to ledger.db --context prod --polls 6
       resledger bridge kubernetes --to kafka://kafka:9092/prod --in-cluster
     """
     if in_cluster and (kubeconfig or context):

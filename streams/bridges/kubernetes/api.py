@@ -87,6 +87,7 @@ class _Release(msgspec.Struct, rename="camel"):
 @asynccontextmanager
 async def connect(access: Access) -> AsyncIterator["Api"]:
     configuration = client.Configuration()
+    configuration.client_go_retries = True  # It waits as told when the server is overloaded.
     await access.load(configuration)
     try:
         connection = client.ApiClient(configuration)
@@ -166,6 +167,8 @@ class Api:
                     why = _why(await response.read()) or response.reason
                     raise Broken(f"{self.host} refused {path}: {why}", response.status)
                 yield response
+        except client.ApiException as error:
+            raise Broken(f"{self.host} kept refusing {path}: {error.reason}") from None
         except (aiohttp.ClientError, HttpProcessingError, OSError, msgspec.DecodeError) as error:
             raise Broken(f"cannot read {self.host}{path}: {str(error) or 'no answer'}") from None
 

@@ -14,7 +14,7 @@ from resledger.streams.bridges.kubernetes.api import Access, Api, Broken, connec
 from resledger.streams.bridges.kubernetes.cluster import Cluster
 from resledger.streams.bridges.kubernetes.contact import resume
 from resledger.streams.bridges.kubernetes.counter import Policy
-from resledger.streams.bridges.kubernetes.objects import Node, PodObject, Quota
+from resledger.streams.bridges.kubernetes.objects import Metadata, Node, PodObject, Quota
 from resledger.streams.bridges.kubernetes.pods import Pod, Version, read_pod
 from resledger.streams.bridges.told import publish
 from resledger.streams.log.protocol import Storage
@@ -139,7 +139,7 @@ class _Bridge:
             await relist()
             while True:
                 exists, changed = await changes.get()
-                self._outbox += translate(self._cluster, self._now(), exists, changed, version)
+                self._outbox += _translate(self._cluster, self._now(), exists, changed, version)
 
         await race(apply(), self._keep_confirming(api, version), *map(watch, _KINDS))
 
@@ -148,17 +148,25 @@ class _Bridge:
             await asyncio.sleep(1)
             for counter in self._cluster.counters():
                 if counter.wants_read(self._now()):
-                    named = counter.quota.metadata
-                    self._cluster.policy.claimed = await api.claimed_resources()
-                    quota = await api.quota(named)
-                    pods: list[Pod] = []
-                    async for page in api.pages(PodObject, named.namespace):
-                        pods += [read_pod(one, version) for one in page.items]
+                    found = await self._read_directly(api, version, counter.quota.metadata)
                     if counter in self._cluster.counters():
-                        self._outbox += counter.confirm(self._now(), quota, pods)
+                        self._outbox += counter.confirm(self._now(), *found)
+
+    async def _read_directly(
+        self, api: Api, version: Version, named: Metadata
+    ) -> tuple[Quota | None, list[Pod]]:
+        try:
+            self._cluster.policy.claimed = await api.claimed_resources()
+            quota, pages = await api.quota(named), api.pages(PodObject, named.namespace)
+            return quota, [read_pod(one, version) async for page in pages for one in page.items]
+        except Broken as error:  # The watches may be sound, and listing all again is costly.
+            logger.warning(
+                "The quota %s/%s goes unchecked: %s.", named.namespace, named.name, error
+            )
+            return None, []
 
 
-def translate(
+def _translate(
     cluster: Cluster, at: Micros, exists: bool, changed: Node | PodObject | Quota, version: Version
 ) -> list[Event]:
     if isinstance(changed, PodObject):

@@ -4,14 +4,13 @@ import asyncio
 import logging
 from typing import Final
 
-from resledger.projections.tables.catalog import ROUNDS
 from resledger.schemas.errors import BadInput
-from resledger.schemas.times import SECOND, micros, now, rfc3339
+from resledger.schemas.events import Event, Round
+from resledger.schemas.times import SECOND, now, rfc3339
 from resledger.streams.bridges.told import Told, recall
 from resledger.streams.log.protocol import Storage
-from resledger.streams.replay.answer import answer
 from resledger.streams.replay.reader import LogSource
-from resledger.streams.replay.replay import Moment
+from resledger.streams.replay.replay import each_event, replay
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +32,7 @@ async def told_after(storage: Storage, at: int) -> Told:
     if now() - _STOPPED_AFTER < round_at < needed:
         logger.info("Waiting for the bridge's next round.")
     while now() - _STOPPED_AFTER < round_at < needed:
-        await asyncio.sleep(2)
+        await asyncio.sleep(0.5)
         round_at = await _last_round(storage)
     told, _ = await recall(storage)
     if _watched_until(told, round_at) < needed:
@@ -45,9 +44,18 @@ async def told_after(storage: Storage, at: int) -> Told:
 
 
 async def _last_round(storage: Storage) -> int:
-    source = LogSource(storage, await storage.log.ends())
-    rounds, _ = await answer(source, ROUNDS.query({}), Moment())
-    return max((micros(row.at) for row in rounds), default=0)
+    """Every partition has the rounds, so it reads back from the end of one."""
+    source, rounds = LogSource(storage, await storage.log.ends()), []
+
+    def note(partition: int, offset: int, event: Event) -> None:
+        if isinstance(event, Round):
+            rounds.append(event.at)
+
+    start, reach = source.ends[0], 1000
+    while start and not rounds:
+        start, reach = max(0, start - reach), 10 * reach
+        await replay(source.only([0], {0: start}), each_event(note))
+    return max(rounds, default=0)
 
 
 def _watched_until(told: Told, round_at: int) -> int:
