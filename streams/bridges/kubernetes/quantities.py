@@ -21,7 +21,7 @@ MOST: Final = MAX_AMOUNT * ONE  # Anyone can ask for an exabyte, and that must n
 @lru_cache(maxsize=8192)
 def _parse(quantity: str) -> int:
     number: Decimal = parse_quantity(quantity)  # type: ignore[no-untyped-call]
-    return ceil(min(number, MAX_AMOUNT) * ONE)
+    return ceil(min(number, Decimal(MAX_AMOUNT)) * ONE)
 
 
 def millis(quantities: Quantities) -> Millis:
