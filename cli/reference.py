@@ -14,15 +14,21 @@ from resledger.schemas.errors import BadInput
 def schemas(name: str | None, fingerprints: bool) -> None:
     """Print the Avro schema of one event or output, or all of them by name.
 
-    A record begins with the bytes C3 01 and then its schema's fingerprint, as printed.
+    A record begins with the bytes C3 01 and then its schema's fingerprint, as printed. A name
+    alone gives the newest version.
 
     \b
     Examples:
       resledger schemas job_started > job_started.avsc
+      resledger schemas pool.v1
       resledger schemas --fingerprints
     """
     public = {one.name: one.definition for one in avro.all_schemas().values()}
     public = {key: value for key, value in public.items() if not key.startswith("checkpoint")}
+    versions = {f"{one.name}.v{one.version}": one for one in avro.all_schemas().values()}
+    if name in versions and not fingerprints:
+        print_json(versions[name].definition)
+        return
     if name is not None and name not in public:
         raise BadInput(f"there is no schema {name!r}: use {', '.join(public)}")
     if fingerprints:

@@ -43,24 +43,28 @@ AMOUNT_FIELDS: Final[Mapping[str, Reader]] = {
 }
 _NESTING: Final = ("jobs", "parts")
 _WITH_AMOUNTS: Final = frozenset([*AMOUNT_FIELDS, *_NESTING])
-_INT: Final = frozenset([int])
 
 
 def is_whole(fields: Any) -> bool:
     """Whether all the amounts among an event's plain values are ints, as they nearly always are."""
-    try:
-        for name in _WITH_AMOUNTS.intersection(fields):
-            if (value := fields[name]) is None:
-                continue
-            if name in _NESTING:
-                if not all(map(is_whole, value)):
-                    return False
-                continue
-            for amounts in value.values() if name == "usage" else (value,):
-                if not _INT.issuperset(map(type, amounts.values())):
-                    return False
-    except (AttributeError, TypeError):
+    if not isinstance(fields, dict):
         return False
+    for name, value in fields.items():
+        if name in _WITH_AMOUNTS and value is not None:
+            if name not in _NESTING:
+                if not _has_only_ints(value, name == "usage"):
+                    return False
+            elif not isinstance(value, list | tuple) or not all(map(is_whole, value)):
+                return False
+    return True
+
+
+def _has_only_ints(amounts: object, is_by_job: bool) -> bool:
+    if not isinstance(amounts, dict):
+        return False
+    for one in amounts.values():
+        if not (_has_only_ints(one, False) if is_by_job else type(one) is int):
+            return False
     return True
 
 

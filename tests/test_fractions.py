@@ -99,6 +99,8 @@ def test_output_topics_keep_their_unit():
 
     assert published([start(1, "a", cpu=0.5), start(1, "b", cpu=1.5)]) == (1, {"cpu": 2})
     assert published([start(1, "a", cpu=0.1, gpu=2)]) == (2, {"cpu": Decimal("0.1"), "gpu": 2})
+    printed = json.loads(run("schemas", "pool.v1").stdout)
+    assert avro.header_for(printed) == avro.headers_of("pool")[0]
     episode = avro.unpack(episode_message(0, Ledger().fold(LEAK).rows(DRIFT)[0])[2])[1]
     assert episode["peak"] == episode["steps"][0]["amount"] == Decimal("0.137")
 
