@@ -9,7 +9,7 @@ SOURCES := $(shell find $(PACKAGES) -name __pycache__ -prune -o -type f -print)
 PLAIN := PYTHONPATH=$(CURDIR)/build/plain
 FOLD_TESTS := $(patsubst %,tests/test_%.py,bulk_decode causes fold_properties rebuild rules schemas usage)
 
-.PHONY: demo test test-plain test-lowest lint install bench pins check-deploy
+.PHONY: demo test test-plain test-lowest test-slurm-24.11 lint install bench pins check-deploy
 
 demo: install
 	@$(BIN)/resledger demo
@@ -28,6 +28,11 @@ test-lowest:
 		--python build/lowest --extra registry pyproject.toml > build/lowest/pins.txt
 	uv pip install --quiet --python build/lowest -c build/lowest/pins.txt '.[dev]'
 	build/lowest/bin/pytest -n 3 --dist loadfile $(ARGS)
+
+# Needs root and debootstrap. A program in that folder cannot be started without root.
+test-slurm-24.11: .venv/dev install
+	tests/with-slurm-24.11 build/trixie $(BIN)/pytest -k 'not unprivileged' \
+		tests/test_slurm_live.py tests/test_slurm_bills.py
 
 lint: .venv/dev build/plain
 	$(BIN)/ruff check

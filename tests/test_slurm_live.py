@@ -1,82 +1,36 @@
 """The bridge against real Slurm, on loopback."""
 
-import json
-import os
-import shutil
+import re
 import subprocess
 import time
-from contextlib import contextmanager
+import urllib.request
 from datetime import datetime
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import pytest
 
-from support import RESLEDGER, ROOT, ask, run
+from resledger.infra.kafka import free_port
 
-NODES = ["cpu1", "cpu2", "gpu1", "smt1"]
-
-
-def shell(*command):
-    done = subprocess.run(map(str, command), capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout.strip()
-
-
-class Cluster:
-    def __init__(self, folder):
-        self.folder = Path(folder)
-        self.conf = self.folder / "etc" / "slurm.conf"
-
-    def sandbox(self, verb, *arguments):
-        shell(ROOT / "tests" / "slurm-sandbox", verb, self.folder, *arguments)
-
-    def restart_controller(self):
-        self.sandbox("stop", "slurmctld")
-        self.sandbox("start", "slurmctld")
-
-    def submit(self, *options, script="sleep 600"):
-        return shell(
-            "sbatch", "--parsable", "-o", "/dev/null", "-D", "/", *options, "--wrap", script
-        )
-
-    def start(self, *options, **more):
-        job = self.submit(*options, **more)
-        self.await_state(job, "RUNNING")
-        return job
-
-    def await_state(self, job, state):
-        until(lambda: shell("squeue", "-h", "-j", job, "-o", "%T") == state)
-
-    def slow_epilog(self, node):
-        (self.folder / "hooks" / f"epilog.{node}").write_text("3")
-
-    def empty(self):
-        shell("scancel", "--me")
-        until(lambda: not shell("squeue", "-h"))
+from slurm_cluster import (
+    NODES,
+    assert_no_alarm,
+    bridged,
+    jobs,
+    running_slurm,
+    shell,
+    starts,
+    statuses,
+    until,
+)
+from support import RESLEDGER, ask, run
 
 
 @pytest.fixture(scope="module")
 def sandbox():
-    path = os.environ["PATH"] + ":/usr/sbin"
-    tools = "slurmctld", "slurmd", "slurmdbd", "munged", "mariadbd"
-    if os.geteuid() != 0 or not all(shutil.which(tool, path=path) for tool in tools):
-        reason = f"real Slurm needs root and {', '.join(tools)}"
-        assert os.environ.get("RESLEDGER_REQUIRE_SLURM") != "1", reason
-        pytest.skip(reason)
-    # Its path goes into socket names, which must be short.
-    with (
-        TemporaryDirectory(prefix="slurm", dir="/tmp") as folder,
-        pytest.MonkeyPatch.context() as patch,
-    ):
-        Path(folder).chmod(0o755)
-        cluster = Cluster(folder)
-        patch.setenv("SLURM_CONF", str(cluster.conf))
-        try:
-            cluster.sandbox("up")
-            yield cluster
-        finally:
-            cluster.sandbox("down")
+    with running_slurm(
+        16800, AccountingStorageEnforce="associations", AllowSpecResourcesUsage="YES"
+    ) as cluster:
+        yield cluster
 
 
 @pytest.fixture
@@ -85,102 +39,44 @@ def cluster(sandbox):
     for hook in (sandbox.folder / "hooks").iterdir():
         hook.unlink()
     sandbox.empty()
+    for name in re.findall(r"ReservationName=(\S+)", shell("scontrol", "show", "reservation")):
+        shell("scontrol", "delete", f"ReservationName={name}")
 
 
-@contextmanager
-def bridged(log):
-    pace = ["--poll-every", "0.3", "--resync-every", "10", "--sample-every", "1"]
-    command = [*RESLEDGER, "bridge", "slurm", "--to", log, *pace]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as bridge:
-        try:
-            assert "Slurm" in bridge.stderr.readline()
-            yield
-        finally:
-            bridge.terminate()
-        assert "Traceback" not in bridge.stderr.read()
-    assert bridge.returncode == 0
-
-
-def until(check, seconds=90):
-    deadline = time.monotonic() + seconds
-    while not (result := check()):
-        assert time.monotonic() < deadline
-        time.sleep(0.3)
-    return result
-
-
-def statuses(log):
-    return {pool["worker"]: pool["status"] for pool in ask("pools", log)}
-
-
-def jobs(log, job):
-    return ask("jobs", log, "--job", job)
-
-
-def starts(log):
-    events = map(json.loads, run("publish", "--from", log, "--to", "-").stdout.splitlines())
-    return [event for event in events if event["type"] == "job_started"]
-
-
-def test_a_mixed_workload_raises_no_alarm(cluster, embedded_log):
+def test_text_that_imitates_a_record_fools_nobody(cluster, embedded_log):
     log = embedded_log
     forged = (
         "x UserId=root(0) GroupId=root(0) MCS_label=N/A Priority=1 Account=a JobState=RUNNING "
         "StartTime=1 EndTime=2 Partition=gpu NodeList=cpu2 Nodes=cpu2 CPU_IDs=0-7 Mem=9 GRES= "
         "MinCPUsNode=1\nJobId=99999 JobName=y"
     )
+    named = cluster.start("-w", "cpu1", "-J", "x \x1b[31m JobState=FAILED", "--comment", "a\nb=c")
+    liar = cluster.start("-w", "smt1", "-J", forged)
+    run("bridge", "slurm", "--to", log, "--polls", 2, "--poll-every", 0.1)
+    assert [job["job"] for job in ask("jobs", log)] == [named]
+    (unjudged,) = assert_no_alarm(log)["withheld"]
+    assert unjudged["worker"] == "smt1"
+    assert unjudged["reason"] == f"job {liar} is unreadable: its text can be read in two ways"
+
+
+def test_each_task_of_an_array_is_seen_and_sampled_once(cluster, embedded_log):
+    log = embedded_log
+    held = cluster.submit("-w", "cpu1", "-a", "1-6%2")
+    until(lambda: len(shell("squeue", "-h", "-t", "R", "-j", held).splitlines()) == 2)
+    shell("scontrol", "requeuehold", f"{held}_1")
+    hungry = "python3 -c 'import time; x = b\"x\" * (200 << 20); time.sleep(600)'"
+    array = cluster.submit("-p", "gpu", "--gres=gpu:1", "--mem=50", "-a", "1-3", script=hungry)
+
+    def sampled():
+        return [job["charge"]["mem"] >> 20 for job in jobs(log, array)]
+
     with bridged(log):
-        spread = cluster.start("-N2", "-n3", "-w", "cpu[1-2]", "-A", "physics")
-        named = cluster.start("-w", "smt1", "-n1", "-J", "x JobState=FAILED", "--comment", "a\nb=c")
-        hungry = "python3 -c 'import time; x = b\"x\" * (200 << 20); time.sleep(600)'"
-        array = cluster.submit("-p", "gpu", "--gres=gpu:1", "--mem=50", "-a", "1-2", script=hungry)
-        paused = cluster.start("-w", "cpu2", "-n2")
-        until(lambda: jobs(log, paused) and jobs(log, named) and len(jobs(log, spread)) == 2)
-        assert [(job["worker"], job["account"]) for job in jobs(log, spread)] == [
-            ("cpu1", "physics"),
-            ("cpu2", "physics"),
-        ]
-        assert jobs(log, named)[0]["reserved"]["cpu"] == 2  # One task takes a core's two threads.
-        shell("scontrol", "suspend", paused)
-        until(lambda: "cpu" not in jobs(log, paused)[0]["reserved"])
-        shell("scontrol", "resume", paused)
-        until(
-            lambda: (
-                [j["charge"]["mem"] > 200 << 20 for j in ask("jobs", log, "--worker", "gpu1")]
-                == [True] * 2
-            )
-        )
-        liar = cluster.start("-w", "smt1", "-J", forged)
-        time.sleep(2)
-        assert jobs(log, "99999") == []
-        assert jobs(log, liar) == []
-        shell("scancel", liar)
-        cluster.slow_epilog("gpu1")
-        shell("scancel", array)
-        burst = cluster.submit("-a", "1-60", "--mem=100", "-A", "biology", script="sleep 0.3")
-        until(lambda: not shell("squeue", "-h", "-j", burst))
-        cluster.sandbox("stop", "cpu2")
-        shell("scontrol", "update", "NodeName=cpu2", "State=DOWN", "Reason=lost")
-        until(lambda: statuses(log)["cpu2"] == "UNAVAIL")
-        cluster.sandbox("start", "cpu2")
-        shell("scontrol", "update", "NodeName=cpu2", "State=RESUME")
-        until(lambda: set(statuses(log).values()) == {"OK"})
-        cluster.sandbox("stop", "slurmctld")
-        until(lambda: set(statuses(log).values()) == {"RECONCILING"})
-        assert jobs(log, named)
-        cluster.sandbox("start", "slurmctld")
-        until(lambda: set(statuses(log).values()) == {"OK"})
-    # Before the bridge restarts, after which it may tell recent runs again.
-    assert [start["account"] for start in starts(log)].count("biology") == 60
-    before = jobs(log, named)
-    with bridged(log):
-        assert [job["started_at"] for job in jobs(log, named)] == [before[0]["started_at"]]
-        cluster.empty()
-        until(lambda: not ask("jobs", log))
-    audit = ask("audit", log)
-    assert (audit["episodes"], audit["unconfirmed_runs"]) == ([], 0)
-    assert audit["reports_compared"] > 50
-    assert len({start["job"] for start in starts(log) if start["account"] == "biology"}) == 60
+        until(lambda: len(sampled()) == 3 and min(sampled()) > 200)
+        assert max(sampled()) < 300
+        until(lambda: [job["alias"] for job in jobs(log, held)] == [f"{held}_2", f"{held}_3"])
+    assert [job["reserved"]["gpu:v100"] for job in jobs(log, f"{array}_3")] == [1]
+    assert "job_started" in run("explain", "gpu1", "--from", log, "--job", f"{array}_2").stdout
+    assert assert_no_alarm(log)["withheld"] == []
 
 
 def test_a_requeued_job_has_two_runs_and_none_during_its_epilog(cluster, embedded_log):
@@ -214,8 +110,18 @@ def test_lost_cores_are_reported_with_the_job_whose_end_lost_them(cluster, embed
         shell("scancel", second)
         until(lambda: ask("drift", log))
         (episode,) = ask("audit", log, status=3)["episodes"]
-        shell("scontrol", "reconfigure")
+        said = run("audit", "--from", log, status=3).stdout
+        third = cluster.start(*whole_node)
+        until(lambda: jobs(log, third))
+        reports = ask("drift", log)[0]["reports"]
+        until(lambda: ask("drift", log)[0]["reports"] > reports)
+        assert [one["resolved_at"] for one in ask("drift", log)] == [None]
+        shell("scancel", third)
+        until(lambda: not jobs(log, third))
+        shell("scontrol", "reconfigure")  # The remedy.
         until(lambda: ask("drift", log)[0]["resolved_at"])
+    assert f"freed the devices of job {second}, though job {first} still held them" in said
+    assert re.search(f"Job {first} had been suspended at .* and resumed at .* reconfigure", said)
     wanted = {
         "worker": "gpu1",
         "resource": "cpu",
@@ -229,13 +135,102 @@ def test_lost_cores_are_reported_with_the_job_whose_end_lost_them(cluster, embed
     assert abs(datetime.fromisoformat(episode["first_seen"]).timestamp() - cancelled_at) < 10
 
 
-def test_new_gpu_nodes_a_partition_and_accounts_show_up(cluster, embedded_log):
-    log = embedded_log
+def test_lost_cores_are_found_though_the_queue_refills_them_between_polls(cluster, embedded_log):
+    log, whole_node = embedded_log, ["-p", "gpu", "-n8", "--mem=1000"]
+    polls = "bridge", "slurm", "--to", log, "--polls", 3, "--poll-every", 0.1
+    first = cluster.start(*whole_node)
+    run(*polls)
+    time.sleep(1)
+    shell("scontrol", "suspend", first)
+    second = cluster.start(*whole_node)
+    time.sleep(1)
+    shell("scontrol", "resume", first)
+    shell("scancel", second)
+    cluster.start(*whole_node)
+    run(*polls)
+    (episode,) = ask("audit", log, status=3)["episodes"]
+    assert (episode["cause"], episode["job"], episode["peak"]) == ("shared-release", second, -8)
+    assert [(one["job"], bool(one["resumed_at"])) for one in episode["steps"][0]["victims"]] == [
+        (first, True)
+    ]
+    cluster.empty()
+    shell("scontrol", "reconfigure")
+
+
+def test_fit_agrees_with_slurm(cluster, embedded_log):
+    shell("sacctmgr", "-i", "add", "account", "science", "cluster=sandbox")
+    shell("sacctmgr", "-i", "modify", "account", "physics", "set", "parent=science")
+    for name, *rules in (
+        ("stopped", "State=DOWN"),
+        ("draining", "State=DRAIN"),
+        ("denying", "DenyAccounts=biology"),
+        ("nested", "AllowAccounts=science"),
+        ("brief", "MaxTime=10"),
+    ):
+        shell("scontrol", "create", f"PartitionName={name}", "Nodes=cpu1", *rules)
+    for name, *rules in (
+        ("cores", "StartTime=now", "Nodes=smt1", "CoreCnt=2", "Accounts=science"),
+        ("later", "StartTime=now+30minutes", "Nodes=cpu2", "Accounts=-biology"),
+    ):
+        shell("scontrol", "create", "reservation", f"ReservationName={name}", "Duration=60", *rules)
+    cluster.start("-p", "gpu", "--gres=gpu:a100:2")
+    run("bridge", "slurm", "--to", embedded_log, "--polls", 1)
+    cases = [
+        *(
+            (account, "cpu1", "-p", name)
+            for name in ("stopped", "draining", "denying", "nested")
+            for account in ("physics", "biology")
+        ),
+        *(("biology", "cpu1", "-p", "brief", "--time", limit) for limit in ("10", "11")),
+        *(("biology", "gpu1", "-p", "gpu", "--gres", f"gpu:{kind}:1") for kind in ("a100", "v100")),
+        *(("biology", "smt1", "-p", "batch", "-c", cpus) for cpus in ("4", "6")),
+        *(
+            ("biology", "cpu2", "-p", "batch", *limit)
+            for limit in ((), ("--time", "20"), ("--time", "1:00:00"))
+        ),
+    ]
+    ours, slurms = {}, {}
+    for case in cases:
+        account, node, *rest = case
+        asked = dict(zip(rest[::2], rest[1::2]))
+        need = "=".join(asked.get("--gres", f"cpu:{asked.get('-c', 1)}").rsplit(":", 1))
+        limit = ("--time", asked["--time"]) if "--time" in asked else ()
+        request = "--account", account, "--partition", asked["-p"], "--need", need, *limit
+        (ours[case],) = (
+            row["fits"] for row in ask("fit", embedded_log, *request) if row["worker"] == node
+        )
+        command = "sbatch", "--test-only", "-A", account, "-w", node, *rest, "--wrap", "true"
+        said = subprocess.run(command, capture_output=True, text=True).stderr
+        start = re.search(r"to start at (\S+)", said)
+        slurms[case] = (
+            bool(start) and datetime.fromisoformat(start[1]).timestamp() < time.time() + 60
+        )
+    for name in "stopped", "draining", "denying", "nested", "brief":
+        shell("scontrol", "delete", f"PartitionName={name}")
+    assert ours == slurms
+    assert 5 < sum(ours.values()) < 10
+
+
+def test_one_command_serves_the_page(cluster, embedded_log):
+    port = free_port()
+    with bridged(embedded_log, "--serve", "--port", str(port)):
+        until(lambda: sorted(statuses(f"http://127.0.0.1:{port}")) == NODES)
+        with urllib.request.urlopen(f"http://127.0.0.1:{port}/") as page:
+            assert b"<title>" in page.read()
+
+
+def test_the_timeline_of_a_cluster_that_grows_and_shrinks(cluster, embedded_log):
+    log, before = embedded_log, cluster.conf.read_text()
     with bridged(log):
-        steady = cluster.start("-p", "gpu", "--gres=gpu:1")
+        steady = cluster.start("-p", "gpu", "-A", "physics", "--gres=gpu:1")
         reserve = "create", "reservation", "StartTime=now", "Duration=60", "Accounts=physics"
         shell("scontrol", *reserve, "ReservationName=whole", "Nodes=cpu2")
         shell("scontrol", *reserve, "ReservationName=cores", "Nodes=smt1", "CoreCnt=1")
+        shell("scontrol", *reserve, "ReservationName=gpus", "Nodes=gpu1", "Flags=IGNORE_JOBS")
+        shell("scontrol", "update", "NodeName=cpu1", "State=DRAIN", "Reason=bad fan")
+        until(lambda: statuses(log)["cpu1"] == "CLOSED")
+        assert ask("partitions", log, "--partition", "batch")[0]["free"]["cpu"] == 16
+        shell("scontrol", "update", "NodeName=cpu1", "State=RESUME")
         for account in "owner", "admin":
             shell("sacctmgr", "-i", "add", "account", account, "cluster=sandbox")
             shell("sacctmgr", "-i", "add", "user", "root", f"account={account}")
@@ -258,33 +253,62 @@ def test_new_gpu_nodes_a_partition_and_accounts_show_up(cluster, embedded_log):
             5,
         )
         held = {row["account"]: row["in_use"].get("gpu") for row in ask("accounts", log)}
-        assert held == {"admin": None, "owner": 3, "root": 1}
+        assert held == {"admin": None, "owner": 3, "physics": 1}
         assert jobs(log, steady)[0]["devices"]["gpu"] == ["0"]
         asked = "--account", "biology", "--partition", "batch", "--need", "cpu=8"
         assert [row["reason"] for row in ask("fit", log, *asked)] == [
             None,
             "reservation whole holds it",
-            "cpu needs 8 and has 6 free, and 2 held by cores/smt1",
+            "cpu needs 8 and has 6 free, and 2 held by cores",
         ]
-    shell("scontrol", "delete", "ReservationName=whole")
+        (hazard,) = ask("findings", log)
+        assert (hazard["worker"], hazard["kind"]) == ("gpu1", "reservation-hazard")
+        assert "a[1-2] added while reservation gpus held GPUs here" in hazard["detail"]
+        assert "not a proven fault" in hazard["detail"]
+        shell("scontrol", "update", "PartitionName=new", "State=DOWN")
+        until(lambda: ask("partitions", log, "--partition", "new")[0]["state"] == "DOWN")
+    for name in "whole", "gpus":
+        shell("scontrol", "delete", f"ReservationName={name}")
+    for name in "a1", "a2":
+        cluster.sandbox("stop", name)
+    cluster.conf.write_text(before)
+    cluster.restart_controller()
     with bridged(log):
-        assert ("whole", "removed") in [(row["name"], row["change"]) for row in ask("changes", log)]
-    assert ask("audit", log)["episodes"] == []
+        until(lambda: statuses(log) == dict.fromkeys(NODES, "OK"))
+    assert (ask("findings", log), jobs(log, job), ask("audit", log)["episodes"]) == ([], [], [])
+    timeline = [(row["name"], row["change"], row["detail"]) for row in ask("changes", log)]
+    assert {
+        ("cpu1", "drained", "bad fan"),
+        ("cpu1", "resumed", ""),
+        ("controller", "restarted", ""),
+        ("new", "changed", "state UP -> DOWN"),
+        ("workers", "changed", "a[1-2] removed"),
+    } <= {*timeline}
+    for name, wanted in {"a1": "added removed", "whole": "added removed", "cores": "added"}.items():
+        assert [change for one, change, _ in timeline if one == name] == wanted.split()
 
 
-def test_jobs_hidden_by_private_data_are_an_error(cluster, embedded_log):
-    with cluster.conf.open("a") as conf:
-        conf.write("PrivateData=jobs\n")
-    shell("scontrol", "reconfigure")
-    log = Path(cluster.folder, "tmp", "nobody.db")
+def as_nobody(cluster):
+    log = Path(cluster.folder, "tmp", f"nobody{time.time_ns()}.db")
     log.parent.chmod(0o777)
     # Privileges go after the imports, as the checkout may be closed to other users.
-    as_nobody = (
+    program = (
         "import os, concurrent.futures.thread, resledger.streams.log.sqlite.storage;"
         "from resledger.cli.main import main; os.setgid(65534); os.setuid(65534); main()"
     )
-    command = [RESLEDGER[0], "-c", as_nobody, "bridge", "slurm", "--to", log, "--polls", "1"]
-    done = subprocess.run(command, capture_output=True, text=True)
+    command = [RESLEDGER[0], "-c", program, "bridge", "slurm", "--to", log, "--polls", "1"]
+    return log, subprocess.run(command, capture_output=True, text=True)
+
+
+def test_an_unprivileged_bridge_says_what_slurm_hides_from_it(cluster):
+    cluster.configure(PrivateData="jobs")
+    cluster.restart_controller()
+    job = cluster.start("-w", "cpu1")
+    _, done = as_nobody(cluster)
     assert done.returncode == 1
     assert "PrivateData hides jobs from nobody" in done.stderr
-    run("bridge", "slurm", "--to", embedded_log, "--polls", 1)
+    shell("sacctmgr", "-i", "add", "user", "nobody", "account=biology", "adminlevel=operator")
+    log, done = until(lambda: (tried := as_nobody(cluster))[1].returncode == 0 and tried)
+    assert "the memory of its own jobs only" in done.stderr
+    assert jobs(log, job)
+    assert "Security violation" not in (cluster.folder / "log" / "cpu1.log").read_text()

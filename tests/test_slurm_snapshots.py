@@ -33,10 +33,11 @@ def texts(name):
     return [(CAPTURES / f"{name}.{what}.txt").read_text() for what in ("nodes", "jobs")]
 
 
-def folded(*snapshots):
+def folded(*snapshots, times=None):
     ledger = Ledger()
     for number, one in enumerate(snapshots):
-        ledger.fold(Translator().translate(one, AT + number * SECOND, everything=True))
+        at = micros(f"2027-01-01T{times[number]}Z") if times else AT + number * SECOND
+        ledger.fold(Translator().translate(one, at, everything=True))
     return ledger
 
 
@@ -112,12 +113,15 @@ def test_lost_cores_from_saved_snapshots():
 
 def test_lost_cores_stay_lost_when_a_third_job_is_given_them():
     names = ["1-cores-lost"] * 2 + ["3-double-booked"] * 2
-    ledger = folded(*(snapshot(f"lost-cores/{name}") for name in names))
+    times = "02:20:59", "02:22:22", "02:22:25", "02:22:26", "02:22:27", "02:22:28"
+    ledger = folded(*(snapshot(f"lost-cores/{name}") for name in names), times=times)
     (episode,) = ledger.rows(DRIFT)
     assert (episode.peak, episode.reports, episode.resolved_at) == (-8, 4, None)
     assert "device-shared" in {row.kind for row in ledger.rows(FINDINGS)}
     names += "4-third-ended", "5-after-reconfigure"
-    (episode,) = folded(*(snapshot(f"lost-cores/{name}") for name in names)).rows(DRIFT)
+    (episode,) = folded(*(snapshot(f"lost-cores/{name}") for name in names), times=times).rows(
+        DRIFT
+    )
     assert (episode.reports, len(episode.steps), bool(episode.resolved_at)) == (5, 1, True)
 
 
