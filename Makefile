@@ -32,7 +32,7 @@ test-lowest:
 # Needs root and debootstrap. A program in that folder cannot be started without root.
 test-slurm-24.11: .venv/dev install
 	tests/with-slurm-24.11 build/trixie $(BIN)/pytest -k 'not unprivileged' \
-		tests/test_slurm_live.py tests/test_slurm_bills.py
+		tests/test_slurm_live.py tests/test_slurm_bills.py tests/test_slurm_setups.py
 
 lint: .venv/dev build/plain
 	$(BIN)/ruff check

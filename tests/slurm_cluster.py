@@ -44,10 +44,29 @@ class Cluster:
         self.sandbox("stop", "slurmctld")
         self.sandbox("start", "slurmctld")
 
+    @contextmanager
+    def sibling(self, name, port):
+        """Another cluster with nodes of the same names, on this one's slurmdbd."""
+        other = Cluster(self.folder / name)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("SLURM_SANDBOX_PORT", str(port))
+            other.sandbox("prepare")
+        shared = "AuthInfo", "AccountingStoragePort", "AccountingStoragePass"
+        ours = dict(
+            line.split("=", 1) for line in self.conf.read_text().splitlines() if "=" in line
+        )
+        other.configure(ClusterName=name, **{setting: ours[setting] for setting in shared})
+        try:
+            for daemon in "slurmctld", *NODES:
+                other.sandbox("start", daemon)
+            yield
+        finally:
+            other.sandbox("down")
+
     def submit(self, *options, script="sleep 600"):
         return shell(
             "sbatch", "--parsable", "-o", "/dev/null", "-D", "/", *options, "--wrap", script
-        )
+        ).partition(";")[0]
 
     def start(self, *options, **more):
         job = self.submit(*options, **more)

@@ -66,6 +66,7 @@ class _Bridge:
         self._accountant = Accountant(told, self._translator.seen)
         self._sampler = Sampler(intervals.sample_every)
         self._counters = Counters()
+        self._distrusted: set[str] = set()
         self._resync_at = self._counters_at = 0.0
 
     async def poll(self, number: int) -> PollFailed | None:
@@ -99,7 +100,7 @@ class _Bridge:
             earlier = await self._read_counters(config)
             self._counters_at = began + _COUNTERS_REST * (time.monotonic() - began)
         at = now()
-        snapshot, claims = await commands.take_snapshot()
+        snapshot, claims = await commands.take_snapshot(self._distrusted)
         if earlier and earlier.by_name:
             await self._read_counters(config)
         partitions = await commands.show("partition")
@@ -114,7 +115,7 @@ class _Bridge:
         }
         observed = counters.observe(self._counters, earlier, snapshot, claims, partition_qos)
         running = {id_ for worker in self._told.workers.values() for id_ in worker.jobs}
-        vanished = running - snapshot.jobs.keys() - snapshot.unreadable
+        vanished = running - snapshot.jobs.keys() - snapshot.unreadable.keys()
         ends = await self._accountant.ends(vanished) if config.has_accounting else {}
         # Nothing below can fail, so what is taken as told does get published.
         context = Context(observed, hidden, ends)

@@ -11,7 +11,7 @@ from typing import Final, NamedTuple
 from resledger.schemas.errors import BadInput, LedgerError
 from resledger.schemas.times import Micros
 from resledger.streams.bridges.slurm import scontrol
-from resledger.streams.bridges.slurm.model import Labels, Snapshot
+from resledger.streams.bridges.slurm.model import Labels, SlurmJob, Snapshot, is_holding
 from resledger.streams.bridges.slurm.spelling import licenses_in, moment, names, optional
 
 _COMMAND_SECONDS: Final = 120
@@ -111,22 +111,30 @@ class _Listed(NamedTuple):
     claim: Claim
 
 
-async def take_snapshot() -> tuple[Snapshot, list[Claim]]:
+async def take_snapshot(distrusted: set[str]) -> tuple[Snapshot, list[Claim]]:
     """Nodes, jobs, nodes, jobs. The reads are not atomic, so what changed between is unsettled.
 
     The last is a list with no text of users' in it, which also exposes a forged record.
+    `distrusted` are the jobs that it did not bear out the last time, and is renewed.
     """
     first, jobs, second = await show("node"), await show("job"), await show("node")
     fields = "%A|%T|%S|%N|%a|%u|%P|%q|%W"
     listing = await ask("squeue", "--local", "-a", "-h", "-t", "all", "-o", fields)
     try:
-        earlier, snapshot = scontrol.read_nodes(first).nodes, scontrol.read_nodes(second)
-        scontrol.read_jobs(jobs, None, snapshot)
-        claims = _settle(snapshot, dict(map(_listed, filter(None, listing.split("\n")))))
+        earlier, snapshot, read = (
+            scontrol.read_nodes(first),
+            scontrol.read_nodes(second),
+            Snapshot(),
+        )
+        scontrol.read_jobs(jobs, None, read)
+        listed = dict(map(_listed, filter(None, listing.split("\n"))))
     except (BadInput, ValueError) as error:
         raise PollFailed(f"Slurm's answer was not whole: {error}") from None
-    snapshot.unsettled.update(n for n, node in snapshot.nodes.items() if earlier.get(n) != node)
-    return snapshot, claims
+    _settle(snapshot, read, listed, distrusted)
+    distrusted.clear()
+    distrusted.update(listed.keys() - snapshot.jobs.keys())
+    snapshot.unsettled.update(n for n, one in snapshot.nodes.items() if earlier.nodes.get(n) != one)
+    return snapshot, [listed[id_].claim for id_ in snapshot.unreadable]
 
 
 def _listed(line: str) -> tuple[str, _Listed]:
@@ -135,36 +143,32 @@ def _listed(line: str) -> tuple[str, _Listed]:
     return id_, _Listed(state, moment(start, None), names(nodes), claim)
 
 
-def _settle(snapshot: Snapshot, listed: dict[str, _Listed]) -> list[Claim]:
-    """Keep only the jobs that the listing bears out.
+def _settle(
+    snapshot: Snapshot, read: Snapshot, listed: dict[str, _Listed], distrusted: Collection[str]
+) -> None:
+    """Take only the jobs that the listing bears out.
 
     It leaves out jobs that hold nothing: squeue folds an array's pending tasks into one line, and
     an ended job may have been purged. Any other that it lacks was forged by a job before it.
     """
-    jobs, suspect, doubted = snapshot.jobs, None, set()
-    for id_, job in list(jobs.items()):
+    suspect = None
+    for id_, job in read.jobs.items():
         if id_ in listed:
             suspect = id_
-            continue
-        del jobs[id_]
-        if job.holding and suspect:
-            doubted.add(suspect)
-            why = f"job {suspect} is unreadable: its text can be read in two ways"
-            snapshot.give_up(suspect, listed[suspect].nodes, why)
+        elif job.holding and suspect:
+            read.unreadable[suspect] = scontrol.AMBIGUOUS
     for id_, now in listed.items():
-        if not (read := jobs.get(id_)):
-            doubted.update([id_] if now.nodes else [])
-        elif read.state != now.state or (
-            read.holding and _has_moved(read.start, read.allocations, now)
-        ):
-            doubted.add(id_)
-    for id_ in doubted:
-        snapshot.unsettled.update(
-            listed[id_].nodes, jobs.pop(id_).allocations if id_ in jobs else ()
-        )
-    snapshot.unreadable = (snapshot.unreadable | doubted) & listed.keys()
-    return [listed[id_].claim for id_ in snapshot.unreadable]
+        said, why = read.jobs.get(id_), read.unreadable.get(id_)
+        if said and not why and _agrees(said, now):
+            snapshot.jobs[id_] = said
+        elif is_holding([now.state]):
+            snapshot.give_up(id_, now.nodes, why)
+        elif (said or now.nodes) and id_ not in distrusted:
+            snapshot.give_up(id_, now.nodes, None)
+        if said and id_ in snapshot.unreadable and id_ not in distrusted and not why:
+            snapshot.unsettled.update(said.allocations)  # It may have left them since.
 
 
-def _has_moved(start: int | None, nodes: Collection[str], now: _Listed) -> bool:
-    return start != now.start or set(nodes) != set(now.nodes)
+def _agrees(job: SlurmJob, now: _Listed) -> bool:
+    is_in_place = (job.start, job.allocations.keys()) == (now.start, set(now.nodes))
+    return job.state == now.state and (is_in_place or not job.holding)

@@ -113,7 +113,7 @@ def read_jobs(text: str, snapshot: Snapshot) -> None:
             snapshot.jobs[id_] = _job(job, snapshot.nodes)
         except MISSHAPEN as error:
             nodes = names(job["nodes"]) if isinstance(job.get("nodes"), str) else snapshot.nodes
-            snapshot.give_up(id_, nodes, f"job {id_} is unreadable: {misshapen(error)}")
+            snapshot.give_up(id_, nodes, misshapen(error))
 
 
 def _job(job: Any, nodes: Mapping[str, SlurmNode]) -> SlurmJob:

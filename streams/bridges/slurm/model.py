@@ -117,14 +117,16 @@ def is_holding(states: Collection[str]) -> bool:
 class Snapshot:
     nodes: dict[str, SlurmNode] = field(default_factory=dict)
     jobs: dict[str, SlurmJob] = field(default_factory=dict)
-    unreadable: set[str] = field(default_factory=set)  # Jobs of which nothing is known this time.
+    # Jobs of which nothing is known this time, each with why. None if it changed as it was read.
+    unreadable: dict[str, str | None] = field(default_factory=dict)
     unsettled: set[str] = field(default_factory=set)  # Nodes whose figures and jobs may not match.
     doubts: dict[str, str] = field(default_factory=dict)  # Why a node cannot be judged.
 
-    def give_up(self, job: str, nodes: Collection[str], why: str) -> None:
-        self.unreadable.add(job)
+    def give_up(self, job: str, nodes: Collection[str], why: str | None) -> None:
+        self.unreadable[job] = why
         self.unsettled.update(nodes)
-        self.doubts |= dict.fromkeys(nodes, why[:MAX_NAME_LENGTH])
+        if why:
+            self.doubts |= dict.fromkeys(nodes, f"job {job} is unreadable: {why}"[:MAX_NAME_LENGTH])
 
 
 @dataclass

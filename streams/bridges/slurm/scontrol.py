@@ -47,6 +47,7 @@ _CLOSING: Final = re.compile(
 )
 _REASON: Final = re.compile(r"\sReason=(.*?)(?: \[\S*@[^]]*\]|\s*$)", re.M)
 _NEEDED: Final = ("JobState", "Account", "Partition", "StartTime", "EndTime", "NodeList")
+AMBIGUOUS: Final = "its text can be read in two ways"
 _CUT_AT: Final = 127  # Characters of CPU_IDs, before Slurm 25.11.
 
 
@@ -110,13 +111,13 @@ def read_jobs(text: str, zone: tzinfo | None, snapshot: Snapshot) -> None:
         is_plain = len(ids) == 1 and all(claims[id_] == 1 for id_ in near)
         try:
             if not is_plain or any(counts[name] != 1 for name in _NEEDED):
-                raise BadInput("its text can be read in two ways")
+                raise BadInput(AMBIGUOUS)
             snapshot.jobs[ids[0]] = _job(one, dict(pairs), zone)
         except (BadInput, ValueError) as error:
             lists = re.findall(r"\sNodeList=(\S+)", one.body)
             nodes = [name for listed in lists for name in _names_or_none(listed)]
             for id_ in reversed(ids):
-                snapshot.give_up(id_, nodes, f"job {id_} is unreadable: {error}")
+                snapshot.give_up(id_, nodes, str(error))
 
 
 def _job_records(text: str) -> Iterator[_Record]:

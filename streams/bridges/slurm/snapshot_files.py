@@ -70,9 +70,9 @@ def read_snapshot(nodes_file: Path, jobs_file: Path, zone: tzinfo | None) -> Sna
 
 def _check_without_jobs(snapshot: Snapshot) -> None:
     """A leak on most of a cluster is far less likely than a list that hides its jobs."""
-    reasons = [doubt for node, doubt in snapshot.doubts.items() if node in snapshot.unsettled]
-    if reasons and not any("two ways" in one for one in reasons):
-        raise BadInput(reasons[0])
+    for job, why in snapshot.unreadable.items():
+        if why != scontrol.AMBIGUOUS:
+            raise BadInput(f"job {job} is unreadable: {why}")
     busy = [name for name, node in snapshot.nodes.items() if node.allocated["cpu"]]
     if busy and not snapshot.jobs and not snapshot.unreadable:
         said = f"there are no jobs, yet CPUs are allocated on {hosts.collect(busy):.200}"

@@ -93,7 +93,7 @@ class Translator:
                 yield from self._told.remove(self.at, name)
                 self._due.pop(name, None)
         for name in sorted(snapshot.doubts.keys() - observed.keys()):
-            if everything and (name in self._told.workers or not snapshot.unsettled >= {name}):
+            if everything and (name in self._told.workers or name not in snapshot.unsettled):
                 yield ReportWithheld(self.at, name, snapshot.doubts[name])
         for name, seen in observed.items():
             told = self._told.worker(name)
@@ -118,7 +118,7 @@ class Translator:
         self, snapshot: Snapshot, observed: Mapping[str, Observed]
     ) -> tuple[set[str], dict[str, Suspension]]:
         """The jobs that began and ended unseen, and the suspensions that did."""
-        listed = snapshot.jobs.keys() | snapshot.unreadable
+        listed = snapshot.jobs.keys() | snapshot.unreadable.keys()
         self._starts = {id_: start for id_, start in self._starts.items() if id_ in listed}
         fresh, missed = set(), {}
         for id_, job in snapshot.jobs.items():
