@@ -29,7 +29,7 @@ SETTINGS = {
 PARTITIONS = (
     "PartitionName=batch Nodes=cpu[1-2],smt1 Default=YES PriorityTier=2 PreemptMode=OFF",
     "PartitionName=gpu Nodes=gpu1 PreemptMode=OFF QOS=gpus TRESBillingWeights=CPU=1,GRES/gpu=10",
-    "PartitionName=low Nodes=cpu1 PreemptMode=SUSPEND OverSubscribe=FORCE:1",
+    "PartitionName=low Nodes=cpu2 PreemptMode=SUSPEND OverSubscribe=FORCE:1",
     "PartitionName=scavenge Nodes=smt1 PreemptMode=REQUEUE",
 )
 TRES = {
@@ -92,7 +92,7 @@ def test_usage_equals_sacct_and_no_alarm_is_false(embedded_log):
             )
             gpus = cluster.start(*bob, "-p", "gpu", "--gres=gpu:a100:1", "-L", "matlab")
             burst = cluster.submit(*ann, "-p", "gpu", "-a", "1-40", "--mem=100", script="sleep 1")
-            paused = cluster.start(*bob, "-w", "cpu2", "-n2")
+            paused = cluster.start(*bob, "-w", "cpu1", "-n2")
             until(
                 lambda: jobs(log, paused) and len(jobs(log, wide)) == 2 + 6
             )  # Two nodes and six counters.
@@ -102,13 +102,15 @@ def test_usage_equals_sacct_and_no_alarm_is_false(embedded_log):
 
             shell("scontrol", "suspend", paused)
             until(lambda: jobs(log, paused)[0]["suspended"])
-            shell("scontrol", "update", f"JobId={wide}", "NodeList=cpu2")
+            shell(
+                "scontrol", "update", f"JobId={wide}", "NodeList=cpu1"
+            )  # It keeps the node of its script.
             shell("scontrol", "resume", paused)
 
-            victim = cluster.start(*bob, "-p", "low", "-n8")
+            victim = cluster.start(*bob, "-p", "low", "-n6")
             evicted = cluster.start(*ann, "-p", "scavenge", "-n8")
             time.sleep(2)
-            urgent = [cluster.start("-w", node, "-n4") for node in ("cpu1", "smt1")]
+            urgent = [cluster.start("-w", node, "-n6") for node in ("cpu2", "smt1")]
             cluster.await_state(victim, "SUSPENDED")
             cluster.await_state(evicted, "PENDING")
             until(lambda: jobs(log, urgent[0]) and jobs(log, victim)[0]["suspended"])
@@ -116,7 +118,7 @@ def test_usage_equals_sacct_and_no_alarm_is_false(embedded_log):
             shell("scontrol", "update", f"JobId={evicted}", "StartTime=now")
             cluster.await_state(victim, "RUNNING")
 
-            cluster.sandbox("stop", "cpu2")  # It dies under two jobs.
+            cluster.sandbox("stop", "cpu2")  # It dies under a job.
             until(lambda: statuses(log)["cpu2"] == "UNAVAIL")
             cluster.sandbox("start", "cpu2")
             until(lambda: burst not in shell("squeue", "-h", "-o", "%F").split())

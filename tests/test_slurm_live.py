@@ -5,6 +5,7 @@ import subprocess
 import time
 import urllib.request
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -145,6 +146,7 @@ def test_lost_cores_are_found_though_the_queue_refills_them_between_polls(cluste
     second = cluster.start(*whole_node)
     time.sleep(1)
     shell("scontrol", "resume", first)
+    time.sleep(1)  # Slurm's times are whole seconds.
     shell("scancel", second)
     cluster.start(*whole_node)
     run(*polls)
@@ -155,6 +157,12 @@ def test_lost_cores_are_found_though_the_queue_refills_them_between_polls(cluste
     ]
     cluster.empty()
     shell("scontrol", "reconfigure")
+
+
+def has_started(job):
+    """Once the scheduler has looked at it."""
+    state, reason = shell("squeue", "-h", "-j", job, "-o", "%T|%r").split("|")
+    return "yes" if state == "RUNNING" else reason != "None" and "no"
 
 
 def test_fit_agrees_with_slurm(cluster, embedded_log):
@@ -199,16 +207,18 @@ def test_fit_agrees_with_slurm(cluster, embedded_log):
         (ours[case],) = (
             row["fits"] for row in ask("fit", embedded_log, *request) if row["worker"] == node
         )
-        command = "sbatch", "--test-only", "-A", account, "-w", node, *rest, "--wrap", "true"
-        said = subprocess.run(command, capture_output=True, text=True).stderr
-        start = re.search(r"to start at (\S+)", said)
-        slurms[case] = (
-            bool(start) and datetime.fromisoformat(start[1]).timestamp() < time.time() + 60
-        )
+        command = "sbatch", "--parsable", "-o", "/dev/null", "-A", account, "-w", node, *rest
+        job = subprocess.run(
+            [*command, "--wrap", "sleep 600"], capture_output=True, text=True
+        ).stdout.strip()
+        slurms[case] = bool(job) and until(partial(has_started, job)) == "yes"
+        if job:
+            shell("scancel", job)
+            until(lambda: len(shell("squeue", "-h").splitlines()) == 1)
     for name in "stopped", "draining", "denying", "nested", "brief":
         shell("scontrol", "delete", f"PartitionName={name}")
-    assert ours == slurms
-    assert 5 < sum(ours.values()) < 10
+    assert [case for case in cases if ours[case] != slurms[case]] == []
+    assert sum(ours.values()) in (5, 6)  # From 23.02 a partition admits an account's children.
 
 
 def test_one_command_serves_the_page(cluster, embedded_log):
@@ -294,6 +304,7 @@ def as_nobody(cluster):
     # Privileges go after the imports, as the checkout may be closed to other users.
     program = (
         "import os, concurrent.futures.thread, resledger.streams.log.sqlite.storage;"
+        "from resledger.schemas import avro; avro.all_schemas();"
         "from resledger.cli.main import main; os.setgid(65534); os.setuid(65534); main()"
     )
     command = [RESLEDGER[0], "-c", program, "bridge", "slurm", "--to", log, "--polls", "1"]
@@ -308,7 +319,9 @@ def test_an_unprivileged_bridge_says_what_slurm_hides_from_it(cluster):
     assert done.returncode == 1
     assert "PrivateData hides jobs from nobody" in done.stderr
     shell("sacctmgr", "-i", "add", "user", "nobody", "account=biology", "adminlevel=operator")
-    log, done = until(lambda: (tried := as_nobody(cluster))[1].returncode == 0 and tried)
+    cluster.restart_controller()
+    log, done = as_nobody(cluster)
+    assert done.returncode == 0, done.stderr
     assert "the memory of its own jobs only" in done.stderr
     assert jobs(log, job)
     assert "Security violation" not in (cluster.folder / "log" / "cpu1.log").read_text()

@@ -60,7 +60,7 @@ def test_a_federations_other_cluster_is_left_out(cluster, embedded_log):
         here = cluster.start("-w", "cpu2", "-M", "sandbox")
         shell("scontrol", "update", "NodeName=cpu1", "State=DRAIN", "Reason=elsewhere")
         moved = cluster.submit("-w", "cpu1", "-n4")
-        until(lambda: moved in shell("squeue", "-h", "-t", "R", "-o", "%A").split(), 30)
+        until(lambda: moved in shell("squeue", "--sibling", "-h", "-t", "R", "-o", "%A").split())
         assert polled(embedded_log) == {"cpu2": 1}
         assert [job["job"] for job in ask("jobs", embedded_log)] == [here]
         assert assert_no_alarm(embedded_log)["withheld"] == []

@@ -113,7 +113,7 @@ def test_lost_cores_from_saved_snapshots():
 
 def test_lost_cores_stay_lost_when_a_third_job_is_given_them():
     names = ["1-cores-lost"] * 2 + ["3-double-booked"] * 2
-    times = "02:20:59", "02:22:22", "02:22:25", "02:22:26", "02:22:27", "02:22:28"
+    times = "02:20:59", "02:22:22", "02:22:25.2", "02:22:25.4", "02:22:27", "02:22:28"
     ledger = folded(*(snapshot(f"lost-cores/{name}") for name in names), times=times)
     (episode,) = ledger.rows(DRIFT)
     assert (episode.peak, episode.reports, episode.resolved_at) == (-8, 4, None)

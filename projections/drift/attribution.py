@@ -109,6 +109,7 @@ def _ways(mistake: Mistake, scene: Scene, variant: list[Effect], orderly: bool) 
         tries = 1 if whole else len(effects) ** min(len(counts), 3)
         # With mistimed events, a sum that needs any common size may be two steps taken as one.
         exact = not mistake.any_amount and _is_exact(scene, blamed if orderly else possible, tries)
+        exact = exact or mistake.decisive
         stands_out = _stands_out(mistake, scene, blamed, whole)
         if (whole or mistake.guard) and len({one.job for one in blamed}) > mistake.most_jobs:
             certain = possible = [Effect(blamed[0].event, None, {})]

@@ -52,12 +52,22 @@ def take_event(watch: Watch, entry: Entry, outlet: Outlet) -> None:
     """One that comes while reports differ. They may have shown it before the log did."""
     note_later_event(watch.state.changes, entry)
     for series, run in watch.open_runs():
+        if _has_lost_devices(watch, series, run, entry.at):
+            continue  # Each job that is given the freed devices moves the figure back and forth.
         was_episode = run.is_episode
         is_lag = runs.excuse_if_ahead(run, watch, entry.at)
         if was_episode and not run.is_episode:
             outlet.withdraw(watch.name, as_ended(series, run))
         if is_lag:
             watch.show_lag(1, entry.at, outlet)
+
+
+def _has_lost_devices(watch: Watch, series: Series, run: Run, now: int) -> bool:
+    """By a known mistake, or for longer than a report could be ahead."""
+    if series.basis != "distinct" or run.peak > 0:
+        return False
+    changes = watch.state.changes
+    return now - run.first_seen > timing.NEAR or any(one.victims for one in changes)
 
 
 def judge_ripe(watch: Watch, now: int, worker: Worker, outlet: Outlet) -> None:

@@ -170,5 +170,5 @@ def _settle(
 
 
 def _agrees(job: SlurmJob, now: _Listed) -> bool:
-    is_in_place = (job.start, job.allocations.keys()) == (now.start, set(now.nodes))
+    is_in_place = job.start == now.start and set(job.allocations) == set(now.nodes)
     return job.state == now.state and (is_in_place or not job.holding)
