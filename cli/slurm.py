@@ -112,7 +112,7 @@ def import_sacct(
     dumped_at = max(clocks, default=int(file.stat().st_mtime) * SECOND)
     planner = ImportPlanner(runs)
     asyncio.run(_read_target(target, partitions, planner))
-    plan = planner.plan(dumped_at)
+    plan = planner.plan(min(dumped_at, now()))
     asyncio.run(write(plan.events, target, partitions))
     click.echo("\n".join(map(printable, _notes(dump, plan))), err=target == EventsFile(None))
     if plan.runaways:

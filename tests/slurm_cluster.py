@@ -125,7 +125,10 @@ def bridged(log, *more):
         yield said
     finally:
         bridge.terminate()
-        bridge.wait()
+        try:
+            bridge.wait(30)
+        finally:
+            bridge.kill()
         print(said.read_text())
     assert bridge.returncode == 0
     assert "Traceback" not in said.read_text()

@@ -299,3 +299,9 @@ def test_no_row_is_left_out_without_a_word(embedded_log):
 )
 def test_another_format_is_named(embedded_log, text, words):
     assert words in imported(embedded_log, text, status=2)
+
+
+def test_a_running_job_is_an_estimate_up_to_the_time_of_the_dump(embedded_log):
+    imported(embedded_log, f"{HEADER}\n{ROWS[3]}")
+    (bio,) = ask("usage", embedded_log)
+    assert bio["reserved_seconds"]["cpu"] == bio["estimated_seconds"]["cpu"] == 1800

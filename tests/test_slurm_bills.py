@@ -110,7 +110,7 @@ def test_usage_equals_sacct_and_no_alarm_is_false(embedded_log):
             victim = cluster.start(*bob, "-p", "low", "-n6")
             evicted = cluster.start(*ann, "-p", "scavenge", "-n8")
             time.sleep(2)
-            urgent = [cluster.start("-w", node, "-n6") for node in ("cpu2", "smt1")]
+            urgent = [cluster.start("-w", node, "-N1", "-n6") for node in ("cpu2", "smt1")]
             cluster.await_state(victim, "SUSPENDED")
             cluster.await_state(evicted, "PENDING")
             until(lambda: jobs(log, urgent[0]) and jobs(log, victim)[0]["suspended"])
@@ -121,6 +121,7 @@ def test_usage_equals_sacct_and_no_alarm_is_false(embedded_log):
             cluster.sandbox("stop", "cpu2")  # It dies under a job.
             until(lambda: statuses(log)["cpu2"] == "UNAVAIL")
             cluster.sandbox("start", "cpu2")
+            until(lambda: statuses(log)["cpu2"] == "OK")
             until(lambda: burst not in shell("squeue", "-h", "-o", "%F").split())
             cluster.sandbox("stop", "slurmctld")
             until(lambda: set(statuses(log).values()) == {"RECONCILING"})

@@ -42,7 +42,8 @@ async def ask(*command: str) -> str:
         failure = LedgerError if command[0] in ("scontrol", "squeue") else PollFailed
         raise failure(f"{command[0]} is not on the PATH: run this where Slurm is") from None
     try:
-        output, errors = await asyncio.wait_for(process.communicate(), _COMMAND_SECONDS)
+        async with asyncio.timeout(_COMMAND_SECONDS):  # wait_for can swallow a cancellation.
+            output, errors = await process.communicate()
     except TimeoutError:
         raise PollFailed(f"{command[0]} gave no answer in {_COMMAND_SECONDS} s") from None
     finally:

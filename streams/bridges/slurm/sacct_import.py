@@ -23,6 +23,7 @@ from resledger.schemas.events import (
     JobStarted,
     ListedJob,
     Resync,
+    Round,
     Suspension,
     WorkerEvent,
 )
@@ -46,6 +47,7 @@ class Plan:
     new: int = 0
     known: int = 0
     corrected: int = 0  # Of the known, those that get a record.
+    running: int = 0  # Of the new, those that say for how long.
     split: int = 0  # Evenly over several nodes.
     billed_twice: list[str] = field(default_factory=list)
     runaways: list[Runaway] = field(default_factory=list)
@@ -161,6 +163,8 @@ class ImportPlanner:
                 plan.billed_twice.append(run.id)
             plan.events += self._events(plan, self._unless_cut(run), after_resize, dumped_at)
             before = run
+        if plan.running:  # A running job is billed up to the latest round.
+            plan.events.append(Round(Micros(dumped_at), 0))
         plan.events.sort(key=lambda event: (event.at, type(event) is JobStarted))
         return plan
 
@@ -211,6 +215,7 @@ class ImportPlanner:
         billing = list(self._billing(run, lives)) if run.end is not None else []
         plan.new += bool(unseen)
         plan.split += bool(unseen) and len(run.nodes) > 1
+        plan.running += bool(unseen and run.end is None and run.elapsed)
         plan.known += not unseen
         plan.corrected += not unseen and bool(billing)
         return [*events, *billing]
