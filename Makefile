@@ -25,7 +25,7 @@ test-plain: .venv/dev build/plain
 test-lowest:
 	uv venv --quiet --clear --seed --python $(PYTHON) build/lowest
 	uv pip compile --quiet --resolution lowest-direct --no-deps --no-annotate --no-header \
-		--python build/lowest --extra registry pyproject.toml > build/lowest/pins.txt
+		--python build/lowest --extra dask --extra kubernetes --extra registry pyproject.toml > build/lowest/pins.txt
 	uv pip install --quiet --python build/lowest -c build/lowest/pins.txt '.[dev]'
 	build/lowest/bin/pytest -n 3 --dist loadfile $(ARGS)
 

@@ -10,10 +10,10 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import CCompilerError, ExecError, PlatformError
 
 COMPILED = {
-    "schemas": "avro bulk_decode partitioning",
-    "projections/fold": "arithmetic facts pool rebuild rules serialize tracker",
+    "schemas": "amount_fields avro bulk_decode partitioning",
+    "projections/fold": "arithmetic facts fixed_point pool rebuild rules serialize tracker",
     "projections/drift": "attribution changes chart_points comparing detector doubts effects "
-    "judge recorder retention runs timing watch window",
+    "judge recorder residue retention runs timing watch window",
     "projections/shard": "outbox shard",
     "projections/tables": "finding_checks",
     "streams/log": "decode routing",

@@ -20,7 +20,6 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
 from control_plane import ControlPlane, container, node, pod, quota, until
 from kubernetes_churn import Churn
-
 from rig import RESLEDGER, await_line, mebibytes, running
 from support import ask
 

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from decimal import Decimal
 from random import Random
 
-from control_plane import collection_of, container, named, node, pod, quota, until
-
 from resledger.schemas.times import micros, rfc3339
 
+from control_plane import collection_of, container, named, node, pod, quota, until
 from support import ask
 
 MI = 2**20

@@ -1,5 +1,6 @@
 """Real Slurm on loopback, and a bridge that follows it."""
 
+import asyncio
 import json
 import os
 import shutil
@@ -11,8 +12,11 @@ from tempfile import TemporaryDirectory
 
 import pytest
 
-from resledger.projections import FINDINGS, Ledger
+from resledger.cli.fetch import fetch_rows
+from resledger.projections import FINDINGS, POOLS, Ledger
 from resledger.schemas import from_json
+from resledger.streams.log.address import parse_address
+from resledger.streams.replay.replay import Moment
 
 from support import RESLEDGER, ROOT, ask, run
 
@@ -31,7 +35,12 @@ class Cluster:
         self.conf = self.folder / "etc" / "slurm.conf"
 
     def sandbox(self, verb, *arguments):
-        shell(ROOT / "tests" / "slurm-sandbox", verb, self.folder, *arguments)
+        try:
+            shell(ROOT / "tests" / "slurm-sandbox", verb, self.folder, *arguments)
+        except AssertionError:
+            for log in (self.folder / "log").glob("slurm*"):
+                print(log.name, log.read_text()[-1500:])
+            raise
 
     def configure(self, *lines, **settings):
         kept = [
@@ -80,7 +89,8 @@ class Cluster:
         (self.folder / "hooks" / f"epilog.{node}").write_text("3")
 
     def empty(self):
-        shell("scancel", "--me")
+        if ids := {*shell("squeue", "--local", "-h", "-o", "%F").split()}:
+            shell("scancel", *ids)
         until(lambda: not shell("squeue", "-h"))
 
 
@@ -144,7 +154,9 @@ def until(check, seconds=90):
 
 
 def statuses(log):
-    return {pool["worker"]: pool["status"] for pool in ask("pools", log)}
+    """In this process, since it is asked so often."""
+    pools = asyncio.run(fetch_rows(parse_address(log), POOLS, {}, Moment()))
+    return {pool.worker: pool.status for pool in pools}
 
 
 def jobs(log, job):

@@ -10,6 +10,10 @@ from decimal import Decimal
 
 import pytest
 import yaml
+
+from resledger.streams.bridges.kubernetes.api import Access, Broken, connect
+from resledger.streams.bridges.kubernetes.objects import PodObject
+
 from control_plane import (
     MANIFESTS,
     ControlPlane,
@@ -23,10 +27,6 @@ from control_plane import (
     until,
 )
 from kubernetes_churn import Churn
-
-from resledger.streams.bridges.kubernetes.api import Access, Broken, connect
-from resledger.streams.bridges.kubernetes.objects import PodObject
-
 from support import ask, run
 
 GPU, PAGES = "example.com/gpu", "hugepages-2Mi"

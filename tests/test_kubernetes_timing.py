@@ -5,7 +5,6 @@ from random import Random
 
 import msgspec
 import pytest
-from control_plane import container, node, pod, quota
 
 from resledger.projections import JOBS, POOLS, Ledger
 from resledger.projections.tables.catalog import COUNTS, WITHHELD
@@ -17,6 +16,8 @@ from resledger.streams.bridges.kubernetes.counter import Policy
 from resledger.streams.bridges.kubernetes.objects import Node, PodObject, Quota
 from resledger.streams.bridges.kubernetes.pods import read_pod
 from resledger.streams.bridges.told import Told
+
+from control_plane import container, node, pod, quota
 
 START = micros("2026-09-15T09:00:00Z")
 N1 = msgspec.convert(node("n1"), Node)

@@ -8,12 +8,12 @@ from itertools import permutations
 from random import Random
 
 import pytest
-from histories import answer
 
 from resledger.projections.history.listings import RUNS
 from resledger.projections.history.usage import USAGE
 from resledger.schemas import from_json, to_json
 
+from histories import answer
 from support import event, run
 
 

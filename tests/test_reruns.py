@@ -8,7 +8,6 @@ from datetime import UTC
 from random import Random
 
 import pytest
-from histories import answer
 
 from resledger.projections.history.usage import USAGE
 from resledger.schemas import to_json
@@ -20,6 +19,7 @@ from resledger.streams.log.open import open_log
 from resledger.streams.log.routing import to_messages
 from resledger.streams.simulation.cluster import Workload, simulate
 
+from histories import answer
 from support import RESLEDGER, ask, event, eventually, run
 
 AN_HOUR_OF_ONE_CPU = [

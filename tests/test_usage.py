@@ -7,7 +7,6 @@ from itertools import pairwise
 
 import msgspec
 import pytest
-from histories import answer
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -17,6 +16,7 @@ from resledger.schemas.times import SECOND
 from resledger.streams.simulation.cluster import Workload, simulate
 
 import model
+from histories import answer
 from strategies import logs
 from support import event, run
 

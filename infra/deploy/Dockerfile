@@ -3,7 +3,7 @@
 FROM python:3.11 AS build
 COPY . /src
 RUN python -m venv /opt/resledger \
-    && /opt/resledger/bin/pip install --no-cache-dir -c /src/constraints.txt /src
+    && /opt/resledger/bin/pip install --no-cache-dir -c /src/constraints.txt "/src[kubernetes]"
 
 FROM python:3.11-slim
 COPY --from=build /opt/resledger /opt/resledger
