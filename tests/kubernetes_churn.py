@@ -172,6 +172,7 @@ class Churn:
         rows = ask("usage", self.log, "--by", "account", "--until", rfc3339(micros(now)))
         assert sorted(row["account"] for row in rows) == sorted(NAMESPACES)
         for row in rows:
+            assert row["reserved_seconds"].keys() == {"cpu", "mem", "pods", *GPU}  # No quota's.
             least = most = 0
             for life in self.lives:
                 if life.thing["metadata"]["namespace"] == row["account"]:

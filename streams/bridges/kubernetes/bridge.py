@@ -23,7 +23,7 @@ from resledger.streams.util.tasks import race
 logger = logging.getLogger(__name__)
 
 _LONGEST_PAUSE: Final = 30
-_WAS_STEADY: Final = 60  # Seconds of contact, after which a break is tried again at once.
+_WAS_STEADY: Final = 60  # Seconds of contact, after which the pause starts again from 1 s.
 _EVENTS_PER_WRITE: Final = 1000  # The watches are read between writes.
 _KINDS: Final = (PodObject, Node, Quota)
 

@@ -14,7 +14,7 @@ from typing import Final
 
 from resledger.schemas.errors import BadInput
 from resledger.schemas.events import MAX_RESOURCES, Amounts, Event, PoolReported, ReportWithheld
-from resledger.schemas.times import HOUR, Micros, as_datetime, micros, rfc3339
+from resledger.schemas.times import HOUR, SECOND, Micros, as_datetime, micros, rfc3339
 from resledger.streams.bridges.told import Told, ToldWorker
 
 _OPENING: Final = "Dump of cached NodeInfo"
@@ -23,6 +23,7 @@ _CLOSING: Final = "Dump of scheduling queue"
 _STAMP: Final = re.compile(r"\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-]\d\d:\d\d)")  # From --timestamps.
 _JSON_STAMP: Final = re.compile(r'"ts":(\d+(?:\.\d+)?)')  # In milliseconds.
 _KLOG_STAMP: Final = re.compile(r"\bI(\d{4} \d\d:\d\d:\d\d\.\d{6})")  # With no year or zone.
+_KLOG_TIME: Final = "%Y%m%d %H:%M:%S.%f"
 
 _NAME: Final = re.compile(r"\S+")
 _RESOURCES: Final = (
@@ -70,15 +71,12 @@ def _date(line: str, zone: tzinfo, now: Micros) -> Micros:
         latest = as_datetime(now + 24 * HOUR).astimezone(zone)
         year = latest.year - (found[1][:4] > f"{latest:%m%d}")
         try:
-            moment = datetime.strptime(f"{year}{found[1]}", "%Y%m%d %H:%M:%S.%f").replace(
-                tzinfo=zone
-            )
+            at = micros(datetime.strptime(f"{year}{found[1]}", _KLOG_TIME).replace(tzinfo=zone))
         except ValueError:
             raise BadInput(f"{found[0]} is not a time of the past year") from None
-        at = micros(moment)
     else:
         raise BadInput(f"the line that says {_OPENING!r} has no time: keep that line whole")
-    if at > now + HOUR // 60:
+    if at > now + 60 * SECOND:
         raise BadInput(f"the dump of {rfc3339(at)} is in the future: give its zone with --zone")
     return at
 
