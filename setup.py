@@ -16,6 +16,7 @@ COMPILED = {
     "judge recorder residue retention runs timing watch window",
     "projections/shard": "outbox shard",
     "projections/tables": "finding_checks",
+    "projections/history": "billing bills drift_rows open_run recorder runs",
     "streams/log": "decode routing",
     "streams/checkpoints": "time_index",
 }

@@ -2,11 +2,12 @@
 
 import asyncio
 import os
+import re
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import datetime
-from typing import Any, Final, Self
+from typing import Any, Final, Self, cast
 from urllib.parse import quote
 
 import aiohttp
@@ -16,17 +17,25 @@ from yarl import URL
 from resledger.api import tls
 from resledger.api.access import authorization
 from resledger.api.models import (
+    DATED,
+    MAX_ANSWER,
     MAX_LIMIT,
     NO_SUCH_ROW,
+    Answer,
+    AuditAnswer,
     Catalog,
+    Explained,
     Lookup,
     Page,
     Problem,
     TableInfo,
     Update,
 )
+from resledger.projections.history.question import LABELS, Question
+from resledger.projections.history.rates import Rates
 from resledger.projections.tables.fit import FIT, parse_need
-from resledger.projections.tables.query import R, Table
+from resledger.projections.tables.query import R, Table, values_of
+from resledger.schemas import hosts
 from resledger.schemas.amounts import Amount
 from resledger.schemas.errors import BadInput, LedgerError, Unavailable
 from resledger.schemas.position import Position
@@ -37,6 +46,7 @@ from resledger.streams.util.secrets import api_token
 _RETRY_SECONDS: Final = 0.25
 _SILENCE_SECONDS: Final = 300  # The follower of a large table hears from the worker seldom.
 _LONGEST_ROW: Final = 8 << 20
+_SPELT_OUT: Final = 20  # More workers are sent as a host list, since an address has a limit.
 
 
 class _Missing(LedgerError):
@@ -125,7 +135,8 @@ class Client:
     ) -> list[R]:
         """All the rows that have these values, in key order, however many pages that takes.
 
-        A value of None asks for the rows in which that column is None.
+        A value of None asks for the rows in which that column is None, and a list for any of its
+        values. `at` asks for the table as of a time, and `sort` for an order, such as "-jobs".
         """
         _check(table, where)
         rows: list[R] = []
@@ -155,12 +166,16 @@ class Client:
         return page
 
     async def row(
-        self, table: Table[R], *key: object, min_position: Position | str | None = None
+        self,
+        table: Table[R],
+        *key: object,
+        at: datetime | None = None,
+        min_position: Position | str | None = None,
     ) -> R | None:
         """The row with this key, or None if there is none."""
         shape: Any = Lookup
-        _check(table, dict(zip(table.key, key)))
-        parameters = _given(min_position=min_position)
+        _check(table, {DATED if name == "at" else name: part for name, part in zip(table.key, key)})
+        parameters = _given(at=at, min_position=min_position)
         try:
             found: Lookup[R] = await self._get(
                 ["tables", table.name, *key], parameters, shape[table.row]
@@ -168,6 +183,24 @@ class Client:
         except _Missing:
             return None
         return found.row
+
+    async def ask(self, question: Question[list[R]], **asked: object) -> list[R]:
+        """All the rows of a question about a period, given the parameters of its route."""
+        return (await self.answer(question, **asked)).rows
+
+    async def answer(self, question: Question[list[R]], **asked: object) -> Answer[R]:
+        """The same, with their position."""
+        shape, given = cast(Any, Answer)[question.answer], _asked(asked) | {"limit": MAX_ANSWER}
+        answer: Answer[R] = await self._get([question.name], given, shape)
+        return answer
+
+    async def audit(self, **asked: object) -> AuditAnswer:
+        answer: AuditAnswer = await self._get(["audit"], _asked(asked), AuditAnswer)
+        return answer
+
+    async def explain(self, worker: str, **asked: object) -> Explained:
+        answer: Explained = await self._get(["explain"], _given(worker=worker, **asked), Explained)
+        return answer
 
     async def follow(
         self, table: Table[R], *, min_position: Position | str | None = None, **where: object
@@ -195,7 +228,11 @@ class Client:
 
     def _address(self, path: list[object], parameters: Mapping[str, object]) -> URL:
         parts = "".join(f"/{quote(_text(part), safe='')}" for part in path)
-        query = {name: _text(value) for name, value in parameters.items()}
+        query = [
+            (name, _text(one))
+            for name, value in _with_hosts(parameters).items()
+            for one in values_of(name, value)
+        ]
         return URL(f"{self._url}/v1{parts}", encoded=True).with_query(query)
 
     async def _get(self, path: list[object], parameters: Mapping[str, object], shape: Any) -> Any:
@@ -230,11 +267,31 @@ def _given(**options: object) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
+def _asked(asked: Mapping[str, object]) -> dict[str, object]:
+    """None is a value to a filter, and leaves any other parameter out."""
+    given = {name: one for name, one in asked.items() if one is not None or name in LABELS}
+    return given | ({"by": ""} if "by" in given and not given["by"] else {})
+
+
+def _with_hosts(parameters: Mapping[str, object]) -> Mapping[str, object]:
+    workers = set(values_of("worker", parameters.get("worker")))
+    plain = {one for one in workers if isinstance(one, str) and re.fullmatch(r"[\w.-]+", one, re.A)}
+    if len(plain) <= _SPELT_OUT or "hosts" in parameters:
+        return parameters
+    if set(hosts.expand(listed := hosts.collect(plain))) != plain:
+        return parameters
+    others = {name: value for name, value in parameters.items() if name != "worker"}
+    return others | {"hosts": listed} | ({"worker": workers - plain} if workers != plain else {})
+
+
 def _check(table: Table[Any], where: Mapping[str, object]) -> None:
     """Refuse what a `Ledger` would, before it turns into text that means something else."""
-    for column, value in where.items():
-        if not (table.arguments and column in table.arguments.__annotations__):
-            table.parse(column, str(value) if type(value) is int else value)
+    arguments = table.arguments.__annotations__ if table.arguments else {}
+    for name in where.keys() - {"at", "sort", "hosts", *arguments}:
+        for value in values_of(name, where[name]):
+            table.parse(
+                "at" if name == DATED else name, str(value) if type(value) is int else value
+            )
 
 
 def _text(value: object) -> str:
@@ -242,4 +299,4 @@ def _text(value: object) -> str:
         return ""
     if isinstance(value, bool):
         return str(value).lower()
-    return str(value if isinstance(value, Position) else msgspec.to_builtins(value))
+    return str(value if isinstance(value, Position | Rates) else msgspec.to_builtins(value))

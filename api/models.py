@@ -1,15 +1,22 @@
 """The bodies of the API's answers, shared by the server, the client and the OpenAPI document."""
 
+from datetime import datetime
 from typing import Any, Final, Generic
 
 from msgspec import Struct
 
+from resledger.projections.drift.verdict import Audit
 from resledger.projections.tables.catalog import TABLES
-from resledger.projections.tables.query import R
+from resledger.projections.tables.query import R, Table
+from resledger.schemas.rows import Episode
 from resledger.streams.log.address import Embedded, LogAddress
 
 DEFAULT_LIMIT: Final = 1000
 MAX_LIMIT: Final = 10_000
+MAX_ANSWER: Final = 10_000_000  # So that a question's rows can all be had at one position.
+DATED: Final = (
+    "dated"  # The filter on a column called `at`, since that parameter asks for a moment.
+)
 NO_SUCH_ROW: Final = "urn:resledger:no-such-row"  # A problem's type. Other 404s are wrong paths.
 
 
@@ -18,6 +25,55 @@ class Page(Struct, Generic[R]):
 
     rows: list[R]
     next: str | None
+    position: str
+
+
+class Answer(Struct, Generic[R]):
+    """Some of the `total` rows that answer a question. Pass `next` as `cursor` for more."""
+
+    rows: list[R]
+    next: str | None
+    position: str
+    total: int
+    rejected_records: int
+
+
+class FaultSummary(Struct):
+    """Episodes that are one mistake, by their places in the audit's list, and what happened."""
+
+    workers: list[str]
+    episodes: list[int]
+    first_seen: datetime
+    resolved_at: datetime | None
+    cause: str
+    sentence: str
+
+
+class AuditAnswer(Audit):
+    """An audit of the log itself may name more causes on the workers `short_of_evidence`."""
+
+    faults: list[FaultSummary]
+    caveats: list[str]
+    short_of_evidence: list[str]
+    position: str
+
+
+class Explained(Struct):
+    """What happened on a worker, event by event, with a sentence for the fault and each step."""
+
+    worker: str
+    episode: Episode | None
+    sentence: str | None
+    steps: list[str]
+    timeline: list[dict[str, Any]]
+    cut_short: bool
+
+
+class ClockAnswer(Struct):
+    """The stream worker's time, and the date of any worker's latest event."""
+
+    now: datetime
+    latest_event_at: datetime | None
     position: str
 
 
@@ -61,11 +117,15 @@ class Problem(Struct):
     detail: str
 
 
+def _filters(table: Table[Any]) -> list[str]:
+    return [DATED if name == "at" else name for name in table.filters]
+
+
 def describe_tables(log: LogAddress) -> Catalog:
     return Catalog(
         str(log.path.absolute() if isinstance(log, Embedded) else log),
         [
-            TableInfo(table.name, list(table.key), list(table.columns), list(table.filters))
+            TableInfo(table.name, list(table.key), list(table.columns), _filters(table))
             for table in TABLES.values()
         ],
     )

@@ -7,13 +7,25 @@ from typing import Any, Final
 import msgspec
 
 from resledger.api import parameters
-from resledger.api.models import Catalog, Lookup, Page, Problem
+from resledger.api.models import (
+    Answer,
+    AuditAnswer,
+    Catalog,
+    ClockAnswer,
+    Explained,
+    Lookup,
+    Page,
+    Problem,
+)
+from resledger.api.question_parameters import for_explaining, for_question
+from resledger.projections.history.audit import AUDIT
+from resledger.projections.history.catalog import QUESTIONS
 from resledger.projections.tables.catalog import TABLES
 from resledger.projections.tables.fit import FIT
 from resledger.schemas.rows import FitRow
 
 _PROBLEMS: Final = {
-    "400": "A parameter is unknown, repeated or not as its schema says.",
+    "400": "A parameter is unknown or not as its schema says, or the answer is too large.",
     "401": "The bearer token is missing or wrong.",
     "403": "The worker has no token, and was not asked by a loopback name.",
     "404": "No such row, as of the position in `detail`, or no such cluster partition.",
@@ -24,10 +36,16 @@ _PROBLEMS: Final = {
 @cache
 def document(partitions: int) -> dict[str, Any]:
     generic: Any = Page, Lookup
+    listing: Any = Answer
+    listings = [one for one in QUESTIONS.values() if one.answer]
     shapes = [
         Problem,
         Catalog,
         Page[FitRow],
+        AuditAnswer,
+        Explained,
+        ClockAnswer,
+        *(listing[one.answer] for one in listings),
         *(shape[t.row] for t in TABLES.values() for shape in generic),
     ]
     references, components = msgspec.json.schema_components(
@@ -37,7 +55,8 @@ def document(partitions: int) -> dict[str, Any]:
     components = msgspec.json.decode(
         msgspec.json.encode(components).replace(as_text, b'"type":"number"')
     )
-    problem, catalog, fits, *answers = references
+    problem, catalog, fits, audit, explained, clock, *answers = references
+    lists, answers = answers[: len(listings)], answers[len(listings) :]
 
     def get(name: str, summary: str, asked: list[Any], answer: Any, *codes: str) -> Any:
         responses = {"200": _response(summary, "application/json", answer)}
@@ -50,6 +69,20 @@ def document(partitions: int) -> dict[str, Any]:
     summary = "Which of a partition's workers could take a request"
     paths["/v1/fit"] = get(
         "fit", summary, _listed(parameters.for_page(FIT, partitions)), fits, "400", "404", "503"
+    )
+    for question, answer in zip([AUDIT, *listings], [audit, *lists], strict=True):
+        asked = _listed(for_question(question, partitions))
+        paths[f"/v1/{question.name}"] = get(
+            question.name, question.summary, asked, answer, "400", "503"
+        )
+    asked = _listed(parameters.for_position(partitions))
+    paths["/v1/clock"] = get("clock", "How fresh the latest event is", asked, clock, "400", "503")
+    asked, summary = _listed(for_explaining(partitions)), "A worker's episode, event by event"
+    paths["/v1/explain"] = get("explain", summary, asked, explained, "400", "404", "503")
+    summary = "A small events file that reproduces what `explain` shows"
+    paths["/v1/export"] = get("export", summary, asked, {}, "400", "404", "503")
+    paths["/v1/export"]["get"]["responses"]["200"] = _response(
+        summary, "application/jsonl", {"type": "string"}
     )
     for table, page, lookup in zip(TABLES.values(), answers[::2], answers[1::2], strict=True):
         columns = parameters.columns(table)
@@ -92,7 +125,7 @@ def _listed(declared: dict[str, parameters.Parameter], place: str = "query") -> 
             "name": name,
             "in": place,
             "required": one.required or place == "path",
-            "schema": one.schema,
+            "schema": {"type": "array", "items": one.schema} if one.many else one.schema,
         }
         | ({"description": one.description} if one.description else {})
         for name, one in declared.items()

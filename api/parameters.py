@@ -9,10 +9,12 @@ from typing import Any, Final, NamedTuple, get_args
 import msgspec
 
 from resledger.api import cursors
-from resledger.api.models import DEFAULT_LIMIT, MAX_LIMIT
+from resledger.api.models import DATED, DEFAULT_LIMIT, MAX_LIMIT
 from resledger.api.scatter_gather import WAIT_SECONDS
 from resledger.projections.tables.fit import NEED, REPEATED_NEED, parse_need
 from resledger.projections.tables.query import Table
+from resledger.projections.tables.sorting import sortable
+from resledger.schemas import hosts
 from resledger.schemas.amounts import Amount
 from resledger.schemas.errors import BadInput
 from resledger.schemas.position import Position
@@ -26,6 +28,7 @@ _TIME: Final = (
     r"(\.[0-9]+)?([Zz]|[+-]([01][0-9]|2[0-3]):?[0-5][0-9])"
 )
 _LAST_SECOND: Final = END_OF_TIME // SECOND
+_SKIP: Final = "~[0-9]{1,9}"
 _TRUTH: Final = {"true": True, "True": True, "TRUE": True, "1": True}
 _TRUTHS: Final = _TRUTH | {"false": False, "False": False, "FALSE": False, "0": False}
 
@@ -35,52 +38,98 @@ class Parameter(NamedTuple):
     read: Callable[[str], Any]  # Raises ValueError or BadInput unless the schema admits the text.
     description: str = ""
     required: bool = False
+    many: bool = False  # It may be repeated.
 
 
 def read(declared: Mapping[str, Parameter], given: Mapping[str, str]) -> dict[str, Any]:
-    """The values of those that are given."""
-    if len(set(given)) < len(given):
-        raise BadInput("give each parameter once")
-    values = {}
-    for name, text in given.items():
+    """The values of those that are given: a list of them, for one that may be repeated."""
+    values: dict[str, Any] = {}
+    for name, spelt in given.items():
         if name not in declared:
             raise BadInput(f"this cannot be filtered by {name!r:.60}: use {', '.join(declared)}")
+        if name in values and not declared[name].many:
+            raise BadInput(f"give {name} once")
         try:
-            values[name] = declared[name].read(text)
+            value = declared[name].read(spelt)
         except (ValueError, msgspec.DecodeError) as error:
-            raise BadInput(f"{text!r:.60} is not a value of {name}: {error}") from None
+            raise BadInput(f"{spelt!r:.60} is not a value of {name}: {error}") from None
+        values[name] = [*values.get(name, ()), value] if declared[name].many else value
     return values
 
 
-def for_row(partitions: int) -> dict[str, Parameter]:
+def join_hosts(given: dict[str, Any]) -> None:
+    if "hosts" in given:
+        given["worker"] = [*given.get("worker", ()), *given.pop("hosts")]
+
+
+def filters_of(given: dict[str, Any]) -> dict[str, Any]:
+    """By column, once all else has been taken out."""
+    join_hosts(given)
+    return {"at" if name == DATED else name: values for name, values in given.items()}
+
+
+def for_position(partitions: int) -> dict[str, Parameter]:
     return {"min_position": _position(partitions)}
 
 
+def for_row(partitions: int) -> dict[str, Parameter]:
+    return for_position(partitions) | {"at": MOMENT}
+
+
 def for_following(table: Table[Any], partitions: int) -> dict[str, Parameter]:
-    return columns(table) | for_row(partitions)
+    filters = {
+        DATED if name == "at" else name: one._replace(many=True)
+        for name, one in columns(table).items()
+    }
+    return filters | ({"hosts": HOSTS} if "worker" in filters else {}) | for_position(partitions)
 
 
 def for_page(table: Table[Any], partitions: int) -> dict[str, Parameter]:
-    cursor = _text(
-        f"({cursors.pattern(table)})?",
-        lambda text: cursors.decode(table, text) if text else None,
+    """Its cursor is a key, or for sorted rows a count of those to skip."""
+    paging = for_skipping(table.row)
+    skip = paging["cursor"]
+    paging["cursor"] = text(
+        f"({cursors.pattern(table)}|{_SKIP})?",
+        lambda spelt: cursors.decode(table, spelt) if "." in spelt else skip.read(spelt),
         "it is not the `next` of an earlier page of this table",
-    )
-    paging = {"limit": _LIMIT, "cursor": cursor._replace(description="The previous page's `next`.")}
-    return (FIT_REQUEST if table.arguments else {}) | for_following(table, partitions) | paging
+    )._replace(description=skip.description)
+    asked = FIT_REQUEST if table.arguments else {"at": MOMENT}
+    return asked | for_following(table, partitions) | paging
+
+
+def for_skipping(row: type) -> dict[str, Parameter]:
+    plain, by_resource = sortable(row)
+    keys = "|".join([*plain, *(rf"{name}\.[\s\S]+" for name in by_resource)])
+    known = ", ".join([*plain, *(f"{name}.RESOURCE" for name in by_resource)])
+    sort = text(f"-?({keys})", str, f"use {known}")
+    cursor = text(f"({_SKIP})?", lambda spelt: int(spelt[1:] or 0), "it is not an earlier `next`")
+    return {
+        "sort": sort._replace(many=True, description="A column. A minus puts the greatest first."),
+        "limit": _LIMIT,
+        "cursor": cursor._replace(description="The previous page's `next`."),
+    }
+
+
+def count(least: int, most: int) -> Parameter:
+    def read_count(spelt: str) -> int:
+        if not least <= (number := _integer(spelt)) <= most:
+            raise ValueError(f"it must be from {least} to {most}")
+        return number
+
+    return Parameter({"type": "integer", "minimum": least, "maximum": most}, read_count)
 
 
 def columns(table: Table[Any]) -> dict[str, Parameter]:
-    return {name: _column(kind) for name, kind in table.filters.items()}
+    return {name: column(kind) for name, kind in table.filters.items()}
 
 
-def _column(kind: Any) -> Parameter:
+def column(kind: Any) -> Parameter:
     kinds = get_args(kind)
     if kind == Amount:
         return _BY_TYPE[float]
     if NoneType not in kinds:
-        return _one_of({one: one for one in kinds}) if kinds else _BY_TYPE[kind]
-    some = _column(Amount if kind == Amount | None else kinds[0])
+        return one_of({one: one for one in kinds}) if kinds else _BY_TYPE[kind]
+    some = column(Amount if kind == Amount | None else kinds[0])
     nothing = [""] if kinds[0] is str else ["", "null"]  # No name is empty, but one may be "null".
     return Parameter(
         some.schema if kinds[0] is str else {"anyOf": [some.schema, {"enum": nothing}]},
@@ -89,7 +138,7 @@ def _column(kind: Any) -> Parameter:
     )
 
 
-def _text(pattern: str, parse: Callable[[str], Any], complaint: str) -> Parameter:
+def text(pattern: str, parse: Callable[[str], Any], complaint: str) -> Parameter:
     def read_matching(text: str) -> Any:
         if not re.fullmatch(pattern, text):
             raise ValueError(complaint)
@@ -98,7 +147,7 @@ def _text(pattern: str, parse: Callable[[str], Any], complaint: str) -> Paramete
     return Parameter({"type": "string", "pattern": f"^({pattern})$"}, read_matching)
 
 
-def _one_of(values: Mapping[str, Any]) -> Parameter:
+def one_of(values: Mapping[str, Any]) -> Parameter:
     def look_up(text: str) -> Any:
         if text not in values:
             raise ValueError(f"use {', '.join(values)}")
@@ -140,15 +189,9 @@ def _limit(text: str) -> int:
     return limit
 
 
-def _time_limit(text: str) -> int:
-    if not 1 <= (seconds := _integer(text)) <= _LAST_SECOND:
-        raise ValueError(f"it must be from 1 to {_LAST_SECOND}")
-    return seconds
-
-
 def _position(partitions: int) -> Parameter:
     part = f"(topology|{'|'.join(map(str, range(partitions)))}):[0-9]{{1,19}}"
-    position = _text(
+    position = text(
         f"({part})?(,({part})?)*",
         Position.parse,
         f"it is not a position such as 0:12,topology:2, or is from another log than this one, "
@@ -164,7 +207,7 @@ _TIME_SCHEMA: Final = {
         {"type": "number", "minimum": 0, "maximum": _LAST_SECOND},
     ]
 }
-_BOOLEAN: Final = _one_of(_TRUTHS)
+_BOOLEAN: Final = one_of(_TRUTHS)
 _BY_TYPE: Final[Mapping[type, Parameter]] = {
     str: Parameter({"type": "string"}, str),
     int: Parameter({"type": "integer"}, _integer),
@@ -179,6 +222,10 @@ _LIMIT: Final = Parameter(
     },
     _limit,
 )
+MOMENT: Final = Parameter(_TIME_SCHEMA, _micros, "Fold only the events dated at or before this.")
+HOSTS: Final = Parameter(
+    {"type": "string", "format": "host-list"}, hosts.expand, "Workers, such as gpu[01-04]."
+)
 _NAME: Final = {"type": "string", "minLength": 1}
 FIT_REQUEST: Final = {
     "account": Parameter(_NAME, str, "Whose request it is.", required=True),
@@ -190,9 +237,7 @@ FIT_REQUEST: Final = {
         required=True,
     ),
     "at": Parameter(_TIME_SCHEMA, _micros, "When reservations are judged. The default is now."),
-    "seconds": Parameter(
-        {"type": "integer", "minimum": 1, "maximum": _LAST_SECOND},
-        _time_limit,
-        "The job's time limit. The default is the partition's.",
+    "seconds": count(1, _LAST_SECOND)._replace(
+        description="The job's time limit. The default is the partition's."
     ),
 }

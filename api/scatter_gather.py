@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Final, Generic, TypeVar, cast
 
 import aiohttp
@@ -10,7 +10,7 @@ import msgspec
 
 from resledger.api import tls
 from resledger.api.access import Access
-from resledger.api.models import MAX_LIMIT, Problem
+from resledger.api.models import Problem
 from resledger.projections.tables.catalog import TABLES
 from resledger.projections.tables.fit import FIT, NoSuchPartition
 from resledger.projections.tables.query import Query, R, combine, select
@@ -24,7 +24,7 @@ S = TypeVar("S")
 _TRIES: Final = 5
 WAIT_SECONDS: Final = 5  # For `min_position`.
 _GRACE_SECONDS: Final = 0.25  # Without one: a restore is a 503 and not a queue of requests.
-_HERE: Final = ""  # Also for a partition with no known owner, which is then refused here.
+HERE: Final = ""  # Also for a partition with no known owner, which is then refused here.
 PEER_PATH: Final = "/internal/v1/select"
 
 
@@ -32,9 +32,10 @@ class PeerRequest(msgspec.Struct):
     table: str
     where: dict[str, Any]
     after: tuple[Any, ...] | None
-    limit: Annotated[int, msgspec.Meta(ge=1, le=2 * MAX_LIMIT)] | None
+    limit: Annotated[int, msgspec.Meta(ge=1, le=10**10)] | None
     arguments: Any
     wanted: dict[int, int]  # The partitions to read, and the offset that each must have reached.
+    sort: tuple[str, ...] = ()
 
 
 class Selection(msgspec.Struct, Generic[S]):
@@ -63,23 +64,31 @@ class ScatterGather:
         raise Unavailable("the topology is changing too fast for the workers to agree on it")
 
     async def _select_everywhere(self, query: Query[R], at_least: Position) -> list[Selection[Any]]:
-        owned, partitions = self._owned, self._owned.log.partitions
+        partitions = self._owned.log.partitions
         worker = query.only_worker
         needed = range(partitions) if worker is None else [partition_of(worker, partitions)]
-        by_owner: dict[str, dict[int, int]] = defaultdict(
-            lambda: {TOPOLOGY: at_least.get(TOPOLOGY, 0)}
-        )
-        for partition in (*needed, TOPOLOGY):
-            by_owner[owned.owners.get(partition, _HERE)][partition] = at_least.get(partition, 0)
-        here = self._select_here(query, by_owner.pop(_HERE))
+        by_owner = self.by_owner(needed, at_least)
+        here = self._select_here(query, by_owner.pop(HERE))
         if not by_owner:
             return [await here]
         there = (self._ask(url, query, wanted) for url, wanted in by_owner.items())
         return await asyncio.gather(here, *there)
 
+    def by_owner(self, partitions: Iterable[int], at_least: Position) -> dict[str, dict[int, int]]:
+        """The offsets that each must have reached. This worker is always among them."""
+        shares: dict[str, dict[int, int]] = defaultdict(
+            lambda: {TOPOLOGY: at_least.get(TOPOLOGY, 0)}
+        )
+        for partition in (*partitions, TOPOLOGY):
+            shares[self._owned.owners.get(partition, HERE)][partition] = at_least.get(partition, 0)
+        return shares
+
+    async def reach(self, wanted: Mapping[int, int]) -> None:
+        await self._owned.reach(wanted, WAIT_SECONDS if any(wanted.values()) else _GRACE_SECONDS)
+
     async def _select_here(self, query: Query[R], wanted: Mapping[int, int]) -> Selection[Any]:
         owned = self._owned
-        await owned.reach(wanted, WAIT_SECONDS if any(wanted.values()) else _GRACE_SECONDS)
+        await self.reach(wanted)
         shards = [owned.held[partition].shard for partition in wanted if partition != TOPOLOGY]
         position = {TOPOLOGY: owned.topology.offset} | {one.partition: one.offset for one in shards}
         return Selection(select(query, shards, owned.topology), position)
@@ -90,40 +99,49 @@ class ScatterGather:
             asked = msgspec.json.decode(body, type=PeerRequest)
             table = FIT if asked.table == FIT.name else TABLES[asked.table]
             arguments = table.arguments and msgspec.convert(asked.arguments, table.arguments)
-            query = table.query(asked.where, asked.after, asked.limit, arguments)
+            query = table.query(asked.where, asked.after, asked.limit, arguments, asked.sort)
         except (msgspec.DecodeError, KeyError, RecursionError, UnicodeError) as error:
             raise BadInput(f"this is not a worker's request: {error}") from None
         return msgspec.json.encode(await self._select_here(query, asked.wanted))
 
     async def _ask(self, url: str, query: Query[R], wanted: dict[int, int]) -> Selection[Any]:
+        table, where = query.table, {**query.where, **query.among}
+        asked = PeerRequest(
+            table.name, where, query.after, query.limit, query.arguments, wanted, query.sort
+        )
+        shape = cast(Any, Selection)[table.partial or table.row]
+        selection: Selection[Any] = await self.post(url, PEER_PATH, asked, shape, max(wanted))
+        return selection
+
+    async def post(
+        self, url: str, path: str, asked: object, shape: Any, partition: int, seconds: float = 0
+    ) -> Any:
+        """Ask the owner of a partition. `seconds` is how much longer than usual it may take."""
         if not self._access.may_call(url):
             raise Unavailable(
                 f"the worker at {url} has no TLS, so this one will not send it the token: "
                 "give all workers a certificate, or all --no-tls"
             )
-        table, shape = query.table, cast(Any, Selection)
-        asked = PeerRequest(
-            table.name, dict(query.where), query.after, query.limit, query.arguments, wanted
-        )
+        timeout = aiohttp.ClientTimeout(2 * WAIT_SECONDS + seconds, connect=2 * WAIT_SECONDS)
         try:
             async with self._peers.post(
-                url.rstrip("/") + PEER_PATH, data=msgspec.json.encode(asked), allow_redirects=False
+                url.rstrip("/") + path,
+                data=msgspec.json.encode(asked),
+                allow_redirects=False,
+                timeout=timeout,
             ) as response:
                 body = await response.read()
             if response.status != 200:
                 detail = msgspec.json.decode(body, type=Problem).detail
                 if response.status == 400:
                     raise BadInput(detail)
-                if response.status == 404 and table is FIT:
+                if response.status == 404 and getattr(asked, "table", None) == FIT.name:
                     raise NoSuchPartition(detail)
                 raise Unavailable(f"the worker at {url} says: {detail}")
-            selection: Selection[Any] = msgspec.json.decode(
-                body, type=shape[table.partial or table.row]
-            )
+            return msgspec.json.decode(body, type=shape)
         except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError) as error:
             cause = isinstance(error, aiohttp.ClientSSLError) and tls.explain(error, url)
             raise Unavailable(
-                f"the worker at {url}, which owns partition {max(wanted)}, does not answer"
+                f"the worker at {url}, which owns partition {partition}, does not answer"
                 + (f": {cause}" if cause else "")
             ) from None
-        return selection

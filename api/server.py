@@ -12,8 +12,9 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from resledger.api import cursors, health, openapi, parameters
+from resledger.api import cursors, health, openapi, parameters, questions
 from resledger.api.access import Access, authorization
+from resledger.api.history import HistoryGatherer
 from resledger.api.models import (
     DEFAULT_LIMIT,
     NO_SUCH_ROW,
@@ -22,14 +23,15 @@ from resledger.api.models import (
     Problem,
     describe_tables,
 )
-from resledger.api.scatter_gather import PEER_PATH, WAIT_SECONDS, ScatterGather
+from resledger.api.past import Replays
+from resledger.api.questions import HISTORY, PARTITIONS, REPLAYS, json_response
+from resledger.api.scatter_gather import PEER_PATH, ScatterGather
 from resledger.api.sse import Followers
 from resledger.projections.tables.catalog import TABLES
 from resledger.projections.tables.fit import FIT, FitRequest, NoSuchPartition
-from resledger.projections.tables.query import Table
-from resledger.schemas.errors import BadInput, Unavailable
+from resledger.projections.tables.query import Query, R, Table
+from resledger.schemas.errors import BadInput, LedgerError, Unavailable
 from resledger.schemas.position import Position
-from resledger.schemas.rows import encode_json
 from resledger.schemas.times import now
 from resledger.streams.worker.owned_shards import OwnedShards
 
@@ -37,31 +39,29 @@ logger = logging.getLogger(__name__)
 
 _GATHERER: Final = web.AppKey("gatherer", ScatterGather)
 _FOLLOWERS: Final = web.AppKey("followers", Followers)
-_PARTITIONS: Final = web.AppKey("partitions", int)
 # Resolved, because an editable install reaches its files through links.
 _PAGE: Final = (Path(__file__).parent / "page" / "index.html").resolve().parent
 
 
 def add_routes(application: web.Application, owned: OwnedShards, access: Access) -> None:
     async def with_peers(_: web.Application) -> AsyncIterator[None]:
-        timeout = aiohttp.ClientTimeout(total=2 * WAIT_SECONDS)
         # No limit, because requests that wait must not block the rest.
         connector = aiohttp.TCPConnector(limit=0, ssl=access.calling)
-        session = aiohttp.ClientSession(
-            timeout=timeout, connector=connector, headers=authorization(access.token)
-        )
+        session = aiohttp.ClientSession(connector=connector, headers=authorization(access.token))
         async with session as peers:
             application[_GATHERER] = ScatterGather(owned, peers, access)
             application[_FOLLOWERS] = Followers(application[_GATHERER])
+            application[HISTORY] = HistoryGatherer(owned, application[_GATHERER])
+            application[REPLAYS] = Replays(owned)
             yield
 
     async def tables(request: web.Request) -> web.Response:
-        return _json(describe_tables(owned.log.address))
+        return json_response(describe_tables(owned.log.address))
 
     async def dismiss_followers(_: web.Application) -> None:
         application[_FOLLOWERS].dismiss()
 
-    application[_PARTITIONS] = owned.log.partitions
+    application[PARTITIONS] = owned.log.partitions
     application.on_shutdown.append(dismiss_followers)
     application.on_response_prepare.append(_add_safety_headers)
     application.cleanup_ctx.append(with_peers)
@@ -69,6 +69,7 @@ def add_routes(application: web.Application, owned: OwnedShards, access: Access)
     application.add_routes(
         [
             *health.routes(owned),
+            *questions.routes(),
             web.get("/v1/openapi.json", _openapi),
             web.get("/", _index),
             web.static("/page", _PAGE),
@@ -92,6 +93,8 @@ async def _problems(request: web.Request, handler: Handler) -> web.StreamRespons
         return _problem(400, str(error))
     except Unavailable as error:
         return _problem(503, str(error), {"Retry-After": "1"})
+    except LedgerError as error:
+        return _problem(500, str(error))
     except web.HTTPError as error:
         kept = {h: error.headers[h] for h in ("Allow", "WWW-Authenticate") if h in error.headers}
         return _problem(error.status, error.text or "", kept)
@@ -110,10 +113,6 @@ def _problem(
     )
 
 
-def _json(answer: object) -> web.Response:
-    return web.Response(body=encode_json(answer), content_type="application/json")
-
-
 async def _add_safety_headers(request: web.Request, response: web.StreamResponse) -> None:
     response.headers["X-Content-Type-Options"] = "nosniff"
     response.headers["Content-Security-Policy"] = (
@@ -127,15 +126,15 @@ async def _index(request: web.Request) -> web.FileResponse:
 
 async def _follow(request: web.Request) -> web.StreamResponse:
     table = _table(request)
-    where = parameters.read(
-        parameters.for_following(table, request.app[_PARTITIONS]), request.query
-    )
+    where = parameters.read(parameters.for_following(table, request.app[PARTITIONS]), request.query)
     at_least = where.pop("min_position", Position())
-    return await request.app[_FOLLOWERS].serve(request, table.query(where), at_least)
+    return await request.app[_FOLLOWERS].serve(
+        request, table.query(parameters.filters_of(where)), at_least
+    )
 
 
 async def _openapi(request: web.Request) -> web.Response:
-    return _json(openapi.document(request.app[_PARTITIONS]))
+    return json_response(openapi.document(request.app[PARTITIONS]))
 
 
 async def _fit(request: web.Request) -> web.Response:
@@ -150,9 +149,10 @@ async def _rows(request: web.Request) -> web.Response:
 
 
 async def _page(request: web.Request, table: Table[Any]) -> web.Response:
-    where = parameters.read(parameters.for_page(table, request.app[_PARTITIONS]), request.query)
+    where = parameters.read(parameters.for_page(table, request.app[PARTITIONS]), request.query)
     at_least = where.pop("min_position", Position())
-    limit, after, asked = where.pop("limit", DEFAULT_LIMIT), where.pop("cursor", None), None
+    limit, cursor, asked = where.pop("limit", DEFAULT_LIMIT), where.pop("cursor", 0), None
+    after, skip = (None, cursor) if isinstance(cursor, int) else (cursor, 0)
     if table is FIT:
         asked = FitRequest(
             where.pop("account"),
@@ -161,28 +161,39 @@ async def _page(request: web.Request, table: Table[Any]) -> web.Response:
             where.pop("at", now()),
             where.pop("seconds", None),
         )
+    at, sort, end = where.pop("at", None), where.pop("sort", ()), skip + limit
     # One more than the page, to know whether there is another.
-    query = table.query(where, after, limit + 1, asked)
-    rows, position = await request.app[_GATHERER].answer(query, at_least)
-    cursor = cursors.encode(table, table.key_of(rows[limit - 1])) if len(rows) > limit else None
-    return _json(Page(rows[:limit], cursor, str(position)))
+    query = table.query(parameters.filters_of(where), after, end + 1, asked, sort)
+    rows, position = await _answer(request, query, at, at_least)
+    following = None
+    if len(rows) > end:
+        following = f"~{end}" if sort else cursors.encode(table, table.key_of(rows[end - 1]))
+    return json_response(Page(rows[skip:end], following, str(position)))
+
+
+async def _answer(
+    request: web.Request, query: Query[R], at: int | None, at_least: Position
+) -> tuple[list[R], Position]:
+    if at is None:
+        return await request.app[_GATHERER].answer(query, at_least)
+    return await request.app[REPLAYS].answer(query, at)
 
 
 async def _row(request: web.Request) -> web.Response:
     table = _table(request)
-    given = parameters.read(parameters.for_row(request.app[_PARTITIONS]), request.query)
+    given = parameters.read(parameters.for_row(request.app[PARTITIONS]), request.query)
     at_least = given.get("min_position", Position())
     # Split before it is unquoted, because a name may hold a slash.
     key = [unquote(part) for part in request.rel_url.raw_parts[4:]]
     if len(key) != len(table.key):
         raise BadInput(f"a key of {table.name} is {'/'.join(table.key)}, with %2F for a slash")
     query = table.query(parameters.read(parameters.columns(table), dict(zip(table.key, key))))
-    rows, position = await request.app[_GATHERER].answer(query, at_least)
+    rows, position = await _answer(request, query, given.get("at"), at_least)
     if not rows:
         return _problem(
             404, f"{table.name} has no row {key} at position {position}", kind=NO_SUCH_ROW
         )
-    return _json(Lookup(rows[0], str(position)))
+    return json_response(Lookup(rows[0], str(position)))
 
 
 async def _peer(request: web.Request) -> web.Response:

@@ -3,16 +3,17 @@
 import asyncio
 
 import click
-import msgspec
 
 from resledger.cli import options
 from resledger.cli.fetch import connect
-from resledger.cli.output import DRIFT_FOUND, print_rows, printable
+from resledger.cli.output import DRIFT_FOUND, printable
+from resledger.cli.parquet import format_option, show_rows
 from resledger.cli.process import progress_bar
 from resledger.schemas import avro
 from resledger.schemas.errors import BadInput
 from resledger.schemas.rows import Rejected, encode_json
-from resledger.streams.log.address import LogAddress, Service, parse_address
+from resledger.streams.history.folder import discard_history, history_root
+from resledger.streams.log.address import Embedded, LogAddress, Service, parse_address
 from resledger.streams.log.open import open_log, open_storage
 from resledger.streams.log.protocol import DERIVED
 from resledger.streams.replay.reader import open_log_source
@@ -35,47 +36,81 @@ def _parse_service(text: str) -> Service:
     show_default=True,
     help="Any one of the log's workers.",
 )
-def verify(address: LogAddress, service: Service) -> int:
-    """Compare a running service's tables with a replay from offset 0.
+@click.option("--local", is_flag=True, help="Check this machine's history, and no service.")
+def verify(address: LogAddress, service: Service, local: bool) -> int:
+    """Compare a running service's tables and history with a replay from offset 0.
 
     Events may keep arriving. It names the first difference, and then the exit status is 3.
 
     \b
-    Example:
+    Examples:
       resledger verify --from kafka://127.0.0.1:9092/prod --service http://127.0.0.1:6066
+      resledger verify --from ledger.db --local
     """
-    return asyncio.run(_verify(address, service))
+    return asyncio.run(_verify(address, None if local else service))
 
 
-async def _verify(address: LogAddress, service: Service) -> int:
-    from resledger.api.verify import verify
+async def _verify(address: LogAddress, service: Service | None) -> int:
+    from resledger.api.verify import verify, verify_folder
 
     with progress_bar("Replaying") as progress:
-        async with open_log_source(address, progress) as source, connect(service) as client:
-            await client.tables()  # Fails before the replay if the service is not there.
-            verdict = await verify(source, client)
+        async with open_log_source(address, progress) as source:
+            if service is None:
+                verdict = await verify_folder(source)
+            else:
+                async with connect(service) as client:
+                    await client.tables()  # Fails before the replay if the service is not there.
+                    verdict = await verify(source, client)
     if verdict.difference is None:
         click.echo(f"All {verdict.rows:,} rows equal the replay, at position {verdict.position}")
         return 0
-    table, key, served, replayed = verdict.difference
-    place = f"{table.name} row {'/'.join(map(str, msgspec.to_builtins(key)))}"
+    (place, kept, replayed), keeper = verdict.difference, "service" if service else "folder"
     click.echo(printable(f"The first difference is in {place}, at position {verdict.position}"))
-    if served is None or replayed is None:
-        click.echo(f"  only the {'service' if served else 'replay'} has that row")
+    if kept is None or replayed is None:
+        click.echo(f"  only the {keeper if kept else 'replay'} has that row")
         return DRIFT_FOUND
-    for column in table.columns:
-        if (theirs := getattr(served, column)) != (ours := getattr(replayed, column)):
-            service_has, replay_has = (encode_json(one).decode() for one in (theirs, ours))
-            click.echo(
-                printable(f"  {column}: the service has {service_has}, the replay {replay_has}")
-            )
+    for column in kept.__struct_fields__:
+        if (theirs := getattr(kept, column)) != (ours := getattr(replayed, column)):
+            it_has, replay_has = (encode_json(one).decode() for one in (theirs, ours))
+            click.echo(printable(f"  {column}: the {keeper} has {it_has}, the replay {replay_has}"))
     return DRIFT_FOUND
+
+
+@click.command("catch-up")
+@options.log_option
+def catch_up(address: LogAddress) -> None:
+    """Bring a log's checkpoints and history up to date, and exit.
+
+    Run it from cron if you run no worker, and queries will replay only what came since. Where
+    workers run on a Kafka log, it leaves the checkpoints to them and fills this machine's history.
+
+    \b
+    Example:
+      resledger catch-up --from ledger.db
+    """
+    click.echo(printable(asyncio.run(_catch_up(address))))
+
+
+async def _catch_up(address: LogAddress) -> str:
+    from resledger.streams.worker import catch_up
+
+    with progress_bar("Catching up") as progress:
+        async with open_log(address) as log:
+            ends, is_served = await log.ends(), await catch_up.has_workers(address)
+            if is_served and isinstance(address, Embedded):
+                return f"A worker is running on {address}, and keeps it up to date."
+            if not is_served:
+                async with open_storage(address, write=True) as storage:
+                    await catch_up.catch_up(storage, ends, progress)
+            await catch_up.catch_up_history(log, ends, progress)
+    done = "History is" if is_served else "Checkpoints and history are"
+    return f"{done} up to position {ends}. The history is in {history_root(address)}"
 
 
 @click.command()
 @options.log_option
 def reset(address: LogAddress) -> None:
-    """Discard everything derived from a log: checkpoints, milestones, pools and drift.
+    """Discard everything derived from a log: checkpoints, milestones, pools, drift and history.
 
     Stop the workers first. Started again, they derive it all from offset 0. Events and rejected
     records are not touched.
@@ -93,6 +128,7 @@ async def _reset(address: LogAddress) -> None:
         pass
     async with open_storage(address, write=True) as storage:
         await storage.outputs.discard(DERIVED)
+    discard_history(address)
 
 
 @click.command("use-registry")
@@ -118,7 +154,7 @@ def use_registry(address: LogAddress) -> None:
 
 @click.command()
 @options.log_option
-@options.format_option
+@format_option
 def rejected(address: LogAddress, form: str) -> None:
     """List the records, and the lines of standard input, that were not valid events.
 
@@ -129,7 +165,8 @@ def rejected(address: LogAddress, form: str) -> None:
       resledger rejected --from kafka://127.0.0.1:9092/prod --format json
     """
     columns = Rejected.__struct_fields__
-    print_rows(asyncio.run(_rejected(address)), columns[:-2] if form == "table" else columns, form)
+    rows = asyncio.run(_rejected(address))
+    show_rows(rows, Rejected, form, columns[:-2] if form == "table" else columns)
 
 
 async def _rejected(address: LogAddress) -> list[Rejected]:

@@ -1,7 +1,7 @@
 """What the commands about a period share: their options, and getting an answer."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, Final
 
@@ -9,11 +9,13 @@ import click
 from msgspec.structs import replace
 
 from resledger.cli import options
-from resledger.cli.fetch import query_source, replaying, warn_of_rejected
-from resledger.cli.filters import say_if_unknown
+from resledger.cli.fetch import connect, is_live, query_source, replaying, warn_of_rejected
+from resledger.cli.filters import say_if_unknown, sort_option
 from resledger.cli.parquet import format_option
 from resledger.projections.history.listings import NAMES
 from resledger.projections.history.question import Asked, Question
+from resledger.projections.tables.sorting import check_sort, sort_rows
+from resledger.schemas.times import as_datetime
 from resledger.streams.history.local import open_history
 from resledger.streams.log.address import Address
 from resledger.streams.replay.replay import Moment, find_bound
@@ -58,7 +60,9 @@ def question_options(question: Question[Any], *filters: str) -> Callable[[Any], 
     ]
 
     def decorate(command: Any) -> Any:
-        for decorator in reversed([*decorators, options.moment_options, format_option]):
+        for decorator in reversed(
+            [*decorators, sort_option, options.moment_options, format_option]
+        ):
             command = decorator(command)
         return command
 
@@ -80,12 +84,31 @@ def read_options(question: Question[Any], given: dict[str, Any]) -> Asked:
     return asked
 
 
+def as_parameters(question: Question[Any], asked: Asked) -> dict[str, Any]:
+    """For the client."""
+    given = {name: getattr(asked, name) for name in question.takes}
+    given |= {"by": asked.by} if question.groups else {}
+    until = None if asked.until is None else as_datetime(asked.until)
+    return given | asked.where | {"since": as_datetime(asked.since), "until": until}
+
+
 @asynccontextmanager
 async def asking(
     address: Address, moment: Moment, question: Question[Any], asked: Asked
 ) -> AsyncIterator[Ask]:
     """For this question and others about the same workers, with one replay at most."""
-    workers = None if question.needs_clock(asked) else asked.workers
+    if is_live(address, moment):
+        async with connect(address) as client:
+
+            async def ask_service(other: Question[Any], others: Asked) -> Any:
+                answered = await client.answer(other, **as_parameters(other, others))
+                warn_of_rejected(answered.rejected_records if other is question else 0)
+                return answered.rows
+
+            yield ask_service
+        return
+    is_narrow = asked.where.keys() == {"worker"} and not question.needs_clock(asked)
+    workers = asked.workers if is_narrow else None
     async with replaying(address) as source:
         bound = await find_bound(source, moment)
         async with open_history(source, bound, question.needs_drift, workers) as history:
@@ -97,7 +120,15 @@ async def asking(
             yield ask
 
 
-def answer(address: Address, moment: Moment, question: Question[Any], asked: Asked) -> list[Any]:
+def answer(
+    address: Address,
+    moment: Moment,
+    question: Question[Any],
+    asked: Asked,
+    sort: Sequence[str] = (),
+) -> list[Any]:
+    check_sort(question.answer, sort)
+
     async def ask_and_check() -> list[Any]:
         async with asking(address, moment, question, asked) as ask:
             rows: list[Any] = await ask(question, asked)
@@ -105,7 +136,7 @@ def answer(address: Address, moment: Moment, question: Question[Any], asked: Ask
                 await _check_filters(ask, asked)
             return rows
 
-    return asyncio.run(ask_and_check())
+    return sort_rows(asyncio.run(ask_and_check()), sort)
 
 
 async def _check_filters(ask: Ask, asked: Asked) -> None:

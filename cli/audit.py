@@ -2,14 +2,18 @@
 
 import asyncio
 from collections.abc import Iterator
+from typing import Any
 
 import click
 import humanize
+from msgspec.structs import astuple
 
 from resledger.cli import options
+from resledger.cli.asking import as_parameters
 from resledger.cli.fetch import (
     can_ask_again,
     check_workers,
+    connect,
     fetch_rows,
     is_live,
     query_source,
@@ -20,20 +24,22 @@ from resledger.cli.output import (
     DRIFT_FOUND,
     NO_VERDICT,
     print_json,
-    print_rows,
     print_table,
     printable,
 )
+from resledger.cli.parquet import format_option, show_rows
 from resledger.projections.drift import sentences
 from resledger.projections.drift.faults import Fault, group
 from resledger.projections.drift.sentences import Spell, counted
-from resledger.projections.drift.verdict import Audit, Scope, conclude, tally_tables
-from resledger.projections.shard.shard import count_rejected
-from resledger.projections.tables.catalog import COUNTS, DRIFT, REPORTS, TIMING, WITHHELD
-from resledger.schemas.rows import UnconfirmedRun
-from resledger.schemas.times import END_OF_TIME, spelling
+from resledger.projections.drift.verdict import Audit, Scope
+from resledger.projections.history.audit import AUDIT, scope_of
+from resledger.projections.history.question import Asked
+from resledger.projections.tables.catalog import REPORTS
+from resledger.schemas import hosts
+from resledger.schemas.rows import Episode, UnconfirmedRun
+from resledger.schemas.times import spelling
+from resledger.streams.history.auditing import audit as audit_source
 from resledger.streams.log.address import Address
-from resledger.streams.replay.auditing import audit as audit_source
 from resledger.streams.replay.replay import Moment, find_bound
 
 
@@ -46,7 +52,7 @@ from resledger.streams.replay.replay import Moment, find_bound
     "Only what had not ended by this time.", "Only what had begun by this time."
 )
 @options.moment_options
-@options.format_option
+@format_option
 def audit(
     address: Address,
     worker: frozenset[str] | None,
@@ -67,8 +73,9 @@ def audit(
       resledger audit --from ledger.db
       resledger audit --from kafka://127.0.0.1:9092/prod --resource mem --since 2026-09-15T00:00:00Z
     """
-    scope = Scope(worker, resource, since, END_OF_TIME if until is None else until, unconfirmed)
-    result = asyncio.run(run_audit(address, scope, moment))
+    where: dict[str, Any] = {"worker": tuple(worker)} if worker else {}
+    asked = Asked(since, until, where, resource=resource, unconfirmed=unconfirmed)
+    result = asyncio.run(run_audit(address, asked, moment))
     if form == "table":
         print_audit(result)
     elif form == "json":
@@ -76,14 +83,12 @@ def audit(
         _echo(sentences.caveats(result), err=True)
     else:
         if result.unconfirmed is None:
-            print_rows(result.episodes, DRIFT.columns, form)
+            show_rows(result.episodes, Episode, form)
         else:
-            print_rows(result.unconfirmed, UnconfirmedRun.__struct_fields__, form)
+            show_rows(result.unconfirmed, UnconfirmedRun, form)
         _echo(_summary(result, group(result.episodes)), err=True)
     if not result.reports_compared and can_ask_again(address):
-        asyncio.run(_check_filters(address, scope, moment))
-    if is_live(address, moment) and not unconfirmed:
-        click.echo("A service keeps recent episodes only. For all, audit its log.", err=True)
+        asyncio.run(_check_filters(address, scope_of(asked), moment))
     if result.found_drift:
         return DRIFT_FOUND
     return NO_VERDICT if result.reports_unjudged or not result.reports_compared else 0
@@ -97,20 +102,16 @@ async def _check_filters(address: Address, scope: Scope, moment: Moment) -> None
         say_if_unknown("resource", [scope.resource], known, "any report")
 
 
-async def run_audit(address: Address, scope: Scope, moment: Moment) -> Audit:
-    if is_live(address, moment) and not scope.list_unconfirmed:
-        where = {} if scope.only_worker is None else {"worker": scope.only_worker}
-        tally = tally_tables(
-            scope,
-            await fetch_rows(address, DRIFT, where, moment),
-            await fetch_rows(address, REPORTS, where, moment),
-            await fetch_rows(address, TIMING, where, moment),
-            await fetch_rows(address, WITHHELD, where, moment),
-        )
-        counts = await fetch_rows(address, COUNTS, {}, moment)
-        return conclude(tally, count_rejected((row.reason, row.count) for row in counts))
-    async with replaying(address) as source:
-        return await audit_source(source, scope, await find_bound(source, moment))
+async def run_audit(address: Address, asked: Asked, moment: Moment) -> Audit:
+    if not is_live(address, moment):
+        async with replaying(address) as source:
+            return await audit_source(source, asked, await find_bound(source, moment))
+    async with connect(address) as client:
+        answer = await client.audit(**as_parameters(AUDIT, asked))
+    if short := answer.short_of_evidence:
+        note = f"An audit of the log itself keeps more evidence on {hosts.collect(short)}."
+        click.echo(printable(note), err=True)
+    return Audit(*astuple(answer)[: len(Audit.__struct_fields__)])
 
 
 def print_audit(result: Audit) -> None:
@@ -121,7 +122,7 @@ def print_audit(result: Audit) -> None:
         click.echo()
     if result.unconfirmed:
         click.echo("Unconfirmed runs:")
-        print_rows(result.unconfirmed, UnconfirmedRun.__struct_fields__, "table")
+        show_rows(result.unconfirmed, UnconfirmedRun, "table")
         click.echo()
     _echo(_summary(result, faults))
 

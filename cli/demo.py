@@ -17,7 +17,7 @@ from resledger.cli.audit import print_audit, run_audit
 from resledger.cli.output import print_table
 from resledger.cli.process import exit_on_sigterm
 from resledger.infra.kafka import LocalKafka, free_port
-from resledger.projections.drift.verdict import Scope
+from resledger.projections.history.question import Asked
 from resledger.projections.tables.catalog import POOLS
 from resledger.schemas.amounts import amount
 from resledger.schemas.errors import LedgerError
@@ -47,6 +47,7 @@ def demo(kafka: bool, serve: bool) -> None:
     for name in [name for name in os.environ if name.startswith("RESLEDGER_")]:
         del os.environ[name]  # The user's settings and credentials are for their own cluster.
     with TemporaryDirectory(prefix="resledger-demo-") as scratch, ExitStack() as running:
+        os.environ["XDG_STATE_HOME"] = scratch  # Where workers on Kafka keep history.
         if kafka:
             click.echo("Starting Apache Kafka and two Faust workers...")
             log = f"kafka://{running.enter_context(LocalKafka(Path(scratch))).server}/demo"
@@ -56,7 +57,7 @@ def demo(kafka: bool, serve: bool) -> None:
         urls = running.enter_context(_workers(log, 2 if kafka else 1))
         asyncio.run(_play(log, urls))
         click.echo("\nThe scheduler looks healthy again. The audit replays the log:")
-        print_audit(asyncio.run(run_audit(parse_address(log), Scope(), Moment())))
+        print_audit(asyncio.run(run_audit(parse_address(log), Asked(), Moment())))
         if serve:
             asyncio.run(_add_cluster(log))
             click.echo(f"\nThe page is at {urls[0]}, until Ctrl-C.")

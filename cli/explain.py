@@ -1,26 +1,27 @@
 """The explain command."""
 
 import asyncio
-import re
 from collections.abc import Mapping
 from typing import Any, Final
 
 import click
-from msgspec.structs import asdict
+from msgspec.structs import asdict, fields
 
 from resledger.cli import options
 from resledger.cli.fetch import query_source, replaying
 from resledger.cli.output import print_csv, print_json, print_table, printable
+from resledger.cli.parquet import format_option, print_parquet
 from resledger.projections.drift import sentences
 from resledger.projections.drift.faults import Fault, group
-from resledger.projections.drift.verdict import Scope
+from resledger.projections.history.question import Asked
 from resledger.schemas import events
 from resledger.schemas.amounts import Amount, amount, amounts, difference
 from resledger.schemas.errors import BadInput
 from resledger.schemas.json_form import to_json
+from resledger.schemas.rows import encode_json
 from resledger.schemas.times import spelling
+from resledger.streams.history.auditing import audit
 from resledger.streams.log.address import Address, EventsFile, parse_source
-from resledger.streams.replay.auditing import audit
 from resledger.streams.replay.reader import Source
 from resledger.streams.replay.replay import Moment, ReplayBound, find_bound
 from resledger.streams.replay.reproducer import reproduce
@@ -60,7 +61,7 @@ def _new_file(text: str) -> EventsFile:
     help="Also write a small events file that reproduces this.",
 )
 @options.moment_options
-@options.format_option
+@format_option
 def explain(address: Address, moment: Moment, **asked: Any) -> None:
     """Show what happened on a worker, event by event.
 
@@ -91,9 +92,10 @@ async def _explain(
     form: str,
 ) -> None:
     focus, fault = Focus(worker, None, job, around, context, form == "table"), None
+    focus = focus._replace(to_export=export is not None)
     async with replaying(address) as source:
         bound = await find_bound(source, moment)
-        if job and re.search(r"[_+]", job):
+        if job:
             focus = focus._replace(job=await job_with_alias(source, bound, worker, job))
         if number or (around is None and moment == Moment()):
             focus, fault = await _on_episode(source, bound, focus, resource, number)
@@ -115,7 +117,9 @@ async def _explain(
 async def _on_episode(
     source: Source, bound: ReplayBound, focus: Focus, resource: str | None, number: int | None
 ) -> tuple[Focus, Fault | None]:
-    episodes = (await audit(source, Scope(frozenset([focus.worker]), resource), bound)).episodes
+    episodes = (
+        await audit(source, Asked(where={"worker": (focus.worker,)}, resource=resource), bound)
+    ).episodes
     faults = group(episodes)
     if number is None and focus.job:
         episodes = [one for one in episodes if any(focus.job in step.jobs for step in one.steps)]
@@ -133,6 +137,12 @@ def _print_data(focus: Focus, entries: list[TimelineEntry], form: str) -> None:
         print_json({"worker": focus.worker, "episode": focus.episode, "timeline": timeline})
         return
     names = [name for name in TimelineEntry.__struct_fields__ if name != "event"]
+    if form == "parquet":
+        types = {field.name: field.type for field in fields(TimelineEntry)}
+        columns = {name: (types[name], [getattr(one, name) for one in entries]) for name in names}
+        texts = [encode_json(to_json(one.event)).decode() for one in entries]
+        print_parquet(columns | {"event": (str, texts)})
+        return
     cells = ([*(getattr(one, name) for name in names), to_json(one.event)] for one in entries)
     print_csv([*names, "event"], cells)
 

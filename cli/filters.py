@@ -21,6 +21,14 @@ VOCABULARIES: Final[Mapping[tuple[str, str], Collection[str]]] = {
     ("findings", "kind"): KINDS,
 }
 
+sort_option: Final = click.option(
+    "--sort",
+    multiple=True,
+    metavar="COLUMN",
+    callback=lambda _, __, given: [key.strip() for some in given for key in some.split(",")],
+    help="A column of the CSV, such as -in_use.cpu. A minus puts the greatest first.",
+)
+
 
 def is_job(asked: str, row: JobRow) -> bool:
     """By its id or its alias. An array's id is that of each of its tasks too, as in squeue."""

@@ -22,6 +22,7 @@ from resledger.cli import (
     reference,
     serve,
     slurm,
+    sql,
     tables,
 )
 from resledger.cli.output import PrintableFormatter, printable
@@ -63,11 +64,13 @@ for _command in (
     reference.schemas,
     bridge.bridge,
     bridge.import_,
+    admin.catch_up,
     admin.rejected,
     admin.reset,
     admin.use_registry,
     admin.verify,
     serve.worker,
+    sql.sql,
     *tables.COMMANDS,
 ):
     cli.add_command(_command)

@@ -47,7 +47,7 @@ def _read_rates(name: str) -> Rates:
 @question_options(USAGE)
 @click.option("--rollup", is_flag=True, help="Count each account in those above it too.")
 @click.option("--rates", type=options.Parsed("file", _read_rates), help="A TOML file of prices.")
-def usage(address: Address, moment: Moment, form: str, **given: Any) -> None:
+def usage(address: Address, moment: Moment, form: str, sort: list[str], **given: Any) -> None:
     """Add up what jobs reserved and were charged, times how long they ran.
 
     \b
@@ -57,7 +57,7 @@ def usage(address: Address, moment: Moment, form: str, **given: Any) -> None:
       resledger usage --from ledger.db --rollup --rates rates.toml --bucket month
     """
     asked = read_options(USAGE, given)
-    rows: list[UsageRow] = answer(address, moment, USAGE, asked)
+    rows: list[UsageRow] = answer(address, moment, USAGE, asked, sort)
     labels = _labels(asked) + ["parent"] * asked.rollup
     costs = ["cost", "charged_cost"] if asked.rates else []
     resources = sorted({name for row in rows for name in row.charged_seconds})
@@ -83,7 +83,7 @@ def usage(address: Address, moment: Moment, form: str, **given: Any) -> None:
 
 @click.command()
 @question_options(UTILIZATION)
-def utilization(address: Address, moment: Moment, form: str, **given: Any) -> None:
+def utilization(address: Address, moment: Moment, form: str, sort: list[str], **given: Any) -> None:
     """Show how much of the machines' capacity was allocated, idle, drained and down, and why.
 
     \b
@@ -92,7 +92,7 @@ def utilization(address: Address, moment: Moment, form: str, **given: Any) -> No
       resledger utilization --from ledger.db --by partition --bucket day --format csv
     """
     asked = read_options(UTILIZATION, given)
-    rows: list[UtilizationRow] = answer(address, moment, UTILIZATION, asked)
+    rows: list[UtilizationRow] = answer(address, moment, UTILIZATION, asked, sort)
     labels = [*_labels(asked), "state", "reason"]
     if form != "table":
         show_rows(rows, UtilizationRow, form, [*labels, "seconds", "share"])
@@ -108,7 +108,7 @@ def utilization(address: Address, moment: Moment, form: str, **given: Any) -> No
 @question_options(EFFICIENCY)
 @click.option("--resource", default="mem", show_default=True)
 @click.option("--top", type=click.IntRange(1, 10**9), metavar="N", help="Only the N worst.")
-def efficiency(address: Address, moment: Moment, form: str, **given: Any) -> None:
+def efficiency(address: Address, moment: Moment, form: str, sort: list[str], **given: Any) -> None:
     """Compare the memory that jobs reserved with what they used. The most waste comes first.
 
     \b
@@ -117,7 +117,7 @@ def efficiency(address: Address, moment: Moment, form: str, **given: Any) -> Non
       resledger efficiency --from ledger.db --by job,user --top 20
     """
     asked = read_options(EFFICIENCY, given)
-    rows: list[EfficiencyRow] = answer(address, moment, EFFICIENCY, asked)
+    rows: list[EfficiencyRow] = answer(address, moment, EFFICIENCY, asked, sort)
     labels, resource = efficiency_columns(asked), given["resource"]
     if form != "table":
         figures = EfficiencyRow.__struct_fields__
@@ -134,7 +134,7 @@ def efficiency(address: Address, moment: Moment, form: str, **given: Any) -> Non
 
 @click.command()
 @question_options(RUNS)
-def runs(address: Address, moment: Moment, form: str, **given: Any) -> None:
+def runs(address: Address, moment: Moment, form: str, sort: list[str], **given: Any) -> None:
     """List the runs of a job, or those on a worker in a period, with their devices.
 
     A run has a row for each worker, and another after each resize or suspension.
@@ -144,19 +144,19 @@ def runs(address: Address, moment: Moment, form: str, **given: Any) -> None:
       resledger runs --from ledger.db --job 2_5
       resledger runs --from ledger.db --worker gpu01 --since 2026-09-15 --until 2026-09-16
     """
-    show_rows(answer(address, moment, RUNS, read_options(RUNS, given)), RUNS.answer, form)
+    show_rows(answer(address, moment, RUNS, read_options(RUNS, given), sort), RUNS.answer, form)
 
 
 @click.command()
 @question_options(STATUSES, "worker")
-def statuses(address: Address, moment: Moment, form: str, **given: Any) -> None:
+def statuses(address: Address, moment: Moment, form: str, sort: list[str], **given: Any) -> None:
     """List the statuses that workers had in a period, with their reasons and freezes.
 
     \b
     Example:
       resledger statuses --from ledger.db --worker gpu[01-04] --since 2026-09-15
     """
-    rows = answer(address, moment, STATUSES, read_options(STATUSES, given))
+    rows = answer(address, moment, STATUSES, read_options(STATUSES, given), sort)
     show_rows(rows, STATUSES.answer, form)
 
 
@@ -194,14 +194,16 @@ def figures(address: Address, worker: str, moment: Moment, form: str, **given: A
 
 @click.command()
 @question_options(CHANGES, "worker")
-def changes(address: Address, moment: Moment, form: str, **given: Any) -> None:
+def changes(address: Address, moment: Moment, form: str, sort: list[str], **given: Any) -> None:
     """List what changed in the workers' hardware, the partitions and the reservations.
 
     \b
     Example:
       resledger changes --from ledger.db --since 2026-09-15T08:00:00Z --until 2026-09-15T10:00:00Z
     """
-    show_rows(answer(address, moment, CHANGES, read_options(CHANGES, given)), CHANGES.answer, form)
+    show_rows(
+        answer(address, moment, CHANGES, read_options(CHANGES, given), sort), CHANGES.answer, form
+    )
 
 
 COMMANDS: Final = usage, utilization, efficiency, runs, statuses, figures, changes

@@ -18,8 +18,9 @@ from resledger.cli.fetch import (
     is_live,
     query_source,
 )
-from resledger.cli.filters import VOCABULARIES, is_job, say_if_unknown
+from resledger.cli.filters import VOCABULARIES, is_job, say_if_unknown, sort_option
 from resledger.cli.output import print_rows, printable
+from resledger.cli.parquet import format_option, show_rows
 from resledger.projections import ACCOUNTS, FINDINGS, PARTITIONS
 from resledger.projections.tables.catalog import (
     COUNTS,
@@ -33,6 +34,7 @@ from resledger.projections.tables.catalog import (
     WITHHELD,
 )
 from resledger.projections.tables.query import Key, Table
+from resledger.projections.tables.sorting import check_sort, sort_rows
 from resledger.schemas.rows import encode_json
 from resledger.streams.log.address import Address, Service
 from resledger.streams.replay.replay import Moment
@@ -45,37 +47,36 @@ _OPTIONS: Final[Mapping[str, Mapping[str, Any]]] = {
 
 
 def _exact(asked: Mapping[str, Any]) -> dict[str, Any]:
-    """The filters that a table applies itself. `_wanted` applies the others."""
-    where = {column: value for column, value in asked.items() if column not in ("worker", "job")}
-    if len(workers := asked.get("worker", ())) == 1:
-        (where["worker"],) = workers
-    return where
+    """The filters that a table applies itself. `_wanted` finds a job by any of its names."""
+    return {column: values for column, values in asked.items() if column != "job"}
 
 
 def _wanted(asked: Mapping[str, Any], rows: Iterable[Any]) -> list[Any]:
-    return [
-        row
-        for row in rows
-        if ("worker" not in asked or row.worker in asked["worker"])
-        and ("job" not in asked or is_job(asked["job"], row))
-    ]
+    jobs = asked.get("job")
+    return [row for row in rows if not jobs or any(is_job(job, row) for job in jobs)]
 
 
 async def _show(
-    address: Address, table: Table[Any], asked: dict[str, Any], moment: Moment, form: str
+    address: Address,
+    table: Table[Any],
+    asked: dict[str, Any],
+    moment: Moment,
+    form: str,
+    sort: list[str],
 ) -> None:
+    check_sort(table.row, sort)
     rows = _wanted(asked, await fetch_rows(address, table, _exact(asked), moment))
-    print_rows(rows, table.columns, form)
-    for column, value in asked.items() if not rows and can_ask_again(address) else ():
+    show_rows(sort_rows(rows, sort), table.row, form)
+    for column, values in asked.items() if not rows and can_ask_again(address) else ():
         if column == "worker":
-            await check_workers(address, value, moment)
+            await check_workers(address, values, moment)
         elif words := VOCABULARIES.get((table.name, column)):
-            say_if_unknown(column, [value], words, "this release")
-        elif value != "":
+            say_if_unknown(column, values, words, "this release")
+        elif "" not in values:
             every = await fetch_rows(address, table, {}, moment)
             known = [getattr(row, column) for row in every]
-            if column != "job" or not _wanted({"job": value}, every):
-                say_if_unknown(column, [value], known, f"the {table.name} table")
+            if column != "job" or not _wanted({"job": values}, every):
+                say_if_unknown(column, values, known, f"the {table.name} table")
 
 
 async def _watch(service: Service, table: Table[Any], asked: dict[str, Any], form: str) -> None:
@@ -104,17 +105,22 @@ async def _watch(service: Service, table: Table[Any], asked: dict[str, Any], for
 def table_command(table: Table[Any], summary: str, *filters: str) -> click.Command:
     @query_source
     @options.moment_options
-    @options.format_option
+    @sort_option
+    @format_option
     @click.option("--watch", is_flag=True, help="Then print each change. Needs a running worker.")
-    def show(address: Address, moment: Moment, form: str, watch: bool, **asked: Any) -> None:
-        where = {column: value for column, value in asked.items() if value is not None}
+    def show(
+        address: Address, moment: Moment, form: str, watch: bool, sort: list[str], **asked: Any
+    ) -> None:
+        where = {column: values for column, values in asked.items() if values}
+        if "worker" in where:
+            where["worker"] = frozenset().union(*where["worker"])
         if not watch:
-            asyncio.run(_show(address, table, where, moment, form))
-        elif is_live(address, moment) and form != "csv":
+            asyncio.run(_show(address, table, where, moment, form, sort))
+        elif is_live(address, moment) and form in ("table", "json") and not sort:
             asyncio.run(_watch(address, table, where, form))
         else:
             raise click.UsageError(
-                "--watch needs a worker's http(s):// address, and no --at or CSV"
+                "--watch needs a worker's http(s):// address, and no --at, --sort, CSV or Parquet"
             )
 
     examples = (
@@ -125,6 +131,7 @@ def table_command(table: Table[Any], summary: str, *filters: str) -> click.Comma
     command.params += [
         click.Option(
             [f"--{column}"],
+            multiple=True,
             **{"help": f"Only rows with this {column}.", **_OPTIONS.get(column, {})},
         )
         for column in filters

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Final
 
@@ -17,7 +17,7 @@ from resledger.projections.drift.timing import timing_row
 from resledger.projections.drift.withheld import withheld_rows
 from resledger.projections.fold.fixed_point import exact
 from resledger.schemas.events import PoolReported
-from resledger.schemas.rows import Episode, ReportRow, TimingRow, UnconfirmedRun, WithheldRow
+from resledger.schemas.rows import Episode, TimingRow, UnconfirmedRun, WithheldRow
 from resledger.schemas.times import END_OF_TIME, as_datetime, micros
 
 WHOLE_JOURNAL: Final = 1_000_000  # An audit can keep far more evidence than a stream worker.
@@ -159,26 +159,6 @@ def unconfirmed_run(worker: str, series: Series, run: Run) -> UnconfirmedRun:
     return UnconfirmedRun(
         worker, series.resource, series.basis, *span, exact(series.resource, run.peak), run.reports
     )
-
-
-def tally_tables(
-    scope: Scope,
-    episodes: Iterable[Episode],
-    reports: Iterable[ReportRow],
-    timing: list[TimingRow],
-    withheld: list[WithheldRow],
-) -> Tally:
-    """The same from a service's tables, whose counts are for all time."""
-    tally = Tally(scope, {key_of(one): one for one in episodes if scope.meets(one)})
-    tally.timing, tally.withheld = timing, withheld
-    compared: dict[tuple[str, str], int] = {}
-    for row in reports:
-        if scope.covers(row.worker, row.resource, 0, micros(row.at)):
-            key = row.worker, row.basis  # One report names several resources.
-            compared[key] = max(compared.get(key, 0), row.reports)
-            tally.unconfirmed += row.unconfirmed
-    tally.compared = sum(compared.values())
-    return tally
 
 
 def conclude(tally: Tally, rejected: int) -> Audit:

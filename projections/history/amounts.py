@@ -36,6 +36,10 @@ def seconds_by_resource(counts: Mapping[str, int]) -> dict[str, Amount]:
     return {resource: seconds_of(count) for resource, count in sorted(counts.items()) if count}
 
 
+def trimmed(value: Decimal) -> Amount:
+    return int(value) if value == int(value) else value.normalize(_WIDE)
+
+
 def _shifted(count: int, places: int) -> Amount:
     whole, rest = divmod(count, 10**places)
-    return Decimal(count).scaleb(-places, _WIDE).normalize(_WIDE) if rest else whole
+    return trimmed(Decimal(count).scaleb(-places, _WIDE)) if rest else whole

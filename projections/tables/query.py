@@ -6,20 +6,21 @@ embedded worker and a fleet of Faust workers all answer through these two functi
 
 import heapq
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 from itertools import chain, islice
 from types import NoneType
-from typing import Any, Generic, TypeVar, get_args, get_origin
+from typing import Any, Generic, TypeVar, get_args
 
 import msgspec
 
 from resledger.projections.fold.pool import Pool
 from resledger.projections.fold.topology import Topology
 from resledger.projections.shard.shard import Shard
+from resledger.projections.tables.sorting import check_sort, is_scalar, sort_rows
 from resledger.schemas.errors import BadInput
-from resledger.schemas.rows import EventRef, Row
+from resledger.schemas.rows import Row
 
 R = TypeVar("R", bound=Row)
 Key = tuple[Any, ...]
@@ -46,7 +47,7 @@ class Table(Generic[R]):
     @cached_property
     def filters(self) -> Mapping[str, Any]:
         """The columns that hold one value, which a query can ask for."""
-        return {name: kind for name, kind in self.columns.items() if _is_scalar(kind)}
+        return {name: kind for name, kind in self.columns.items() if is_scalar(kind)}
 
     @cached_property
     def key_types(self) -> tuple[type, ...]:
@@ -89,17 +90,27 @@ class Table(Generic[R]):
         after: Key | None = None,
         limit: int | None = None,
         arguments: object = None,
+        sort: Sequence[str] = (),
     ) -> "Query[R]":
+        """A list, tuple or set in `where` asks for any of its values."""
         if after is not None:
             after = self.parse_key(after)
-        parsed = {column: self.parse(column, value) for column, value in where.items()}
-        return Query(self, parsed, after, limit, arguments)
+        check_sort(self.row, sort)
+        allowed = {
+            column: frozenset(self.parse(column, one) for one in values_of(column, value))
+            for column, value in where.items()
+        }
+        only = {column: next(iter(some)) for column, some in allowed.items() if len(some) == 1}
+        among = {column: some for column, some in allowed.items() if column not in only}
+        return Query(self, only, after, limit, arguments, among, tuple(sort))
 
 
-def _is_scalar(kind: Any) -> bool:
-    return not any(
-        get_origin(one) in (dict, tuple) or one is EventRef for one in (kind, *get_args(kind))
-    )
+def values_of(column: str, value: object) -> Collection[Any]:
+    if not isinstance(value, list | tuple | set | frozenset):
+        return [value]
+    if not value:
+        raise BadInput(f"give at least one value of {column}")
+    return value
 
 
 @dataclass(frozen=True)
@@ -109,6 +120,8 @@ class Query(Generic[R]):
     after: Key | None
     limit: int | None
     arguments: Any = None
+    among: Mapping[str, frozenset[Any]] = field(default_factory=dict)  # Filters of several values.
+    sort: tuple[str, ...] = ()  # Goes before the order of the key.
 
     @property
     def only_worker(self) -> str | None:
@@ -116,11 +129,15 @@ class Query(Generic[R]):
         return None if self.table.merge else self.where.get("worker")
 
     def page(self, ordered: Iterable[R]) -> list[R]:
-        return list(islice(filter(self._wants, ordered), self.limit))
+        wanted = filter(self._wants, ordered)
+        return list(islice(sort_rows(wanted, self.sort) if self.sort else wanted, self.limit))
 
     def _wants(self, row: R) -> bool:
         for column, value in self.where.items():
             if getattr(row, column) != value:
+                return False
+        for column, values in self.among.items():
+            if getattr(row, column) not in values:
                 return False
         return self.after is None or self.table.key_of(row) > self.after
 
@@ -129,6 +146,8 @@ class Query(Generic[R]):
         return ((name, shard.pools[name]) for name in self.workers(shard.pools))
 
     def workers(self, names: Collection[str]) -> Sequence[str]:
+        if "worker" in self.among:
+            names = self.among["worker"].intersection(names)
         return names_from(self.after[0] if self.after else "", names, self.where.get("worker"))
 
 

@@ -20,7 +20,7 @@ class OutputCheckpointStore:
         self._outputs = outputs
 
     async def get(self, partition: int) -> dict[bytes, bytes]:
-        return await self._outputs.read_output("checkpoints")
+        return await self._outputs.read_output("checkpoints", [partition])
 
     def release(self, partition: int) -> None: ...
 

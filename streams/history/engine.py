@@ -89,12 +89,17 @@ class Session:
         chosen = ", ".join(f'{value} AS "{name}"' for name, value in columns.items())
         return f"SELECT {chosen} FROM {self._register(pa.Table.from_struct_array(array))}"
 
+    def files(self, paths: Iterable[Path]) -> str:
+        """SQL for their rows."""
+        names = ", ".join(quoted(glob.escape(str(path))) for path in paths)
+        return f"FROM read_parquet([{names}], hive_partitioning = false)"
+
     def write(self, sql: str, path: Path) -> int:
         """Returns how many rows there were."""
         try:
             written: int = self.rows(f"COPY ({sql}) TO {quoted(str(path))} ({_PARQUET})")[0][0]
         except duckdb.IOException as error:
-            raise LedgerError(f"cannot write history: {first_line(error)}") from None
+            raise LedgerError(f"cannot write history: {_first_line(error)}") from None
         return written
 
     def _register(self, table: Any) -> str:
@@ -125,13 +130,8 @@ def session() -> Iterator[Session]:
 
 def _unreadable(error: Exception) -> UnreadableHistory:
     advice = "`resledger reset` discards it, so that it is derived again"
-    return UnreadableHistory(f"history cannot be read ({first_line(error)}): {advice}")
+    return UnreadableHistory(f"history cannot be read ({_first_line(error)}): {advice}")
 
 
-def read_files(paths: Iterable[Path]) -> str:
-    names = ", ".join(quoted(glob.escape(str(path))) for path in paths)
-    return f"FROM read_parquet([{names}], hive_partitioning = false)"
-
-
-def first_line(error: Exception) -> str:
+def _first_line(error: Exception) -> str:
     return str(error).partition("\n")[0]

@@ -27,8 +27,10 @@ from msgspec import Struct
 
 from resledger.projections.history.schema import HISTORY_TABLES
 from resledger.schemas.errors import LedgerError
+from resledger.schemas.position import Position
 from resledger.streams.checkpoints import codec
 from resledger.streams.log.address import Embedded, LogAddress
+from resledger.streams.log.protocol import Log
 from resledger.streams.util.disk import sync
 
 logger = logging.getLogger(__name__)
@@ -69,6 +71,10 @@ def history_root(address: LogAddress) -> Path:
 
     name = f"{address.namespace}@{min(address.servers).lower()}"
     return user_state_path("resledger") / "history" / name.translate(str.maketrans(":", "_", "[]"))
+
+
+def has_history(address: LogAddress) -> bool:
+    return os.access(history_root(address) / ".heads", os.R_OK)
 
 
 def discard_history(address: LogAddress) -> None:
@@ -201,6 +207,20 @@ class Folder:
         except OSError:
             return None
         return status.st_ino, status.st_mtime_ns
+
+
+async def usable_heads(log: Log, folders: list[Folder]) -> tuple[dict[int, Head], Position]:
+    """Those that are of this log, and then its end, which none of them is past."""
+    found = {one.partition: head for one in folders if (head := one.read_head())}
+    ends = await log.ends()
+    heads = {
+        partition: head
+        for partition, head in found.items()
+        if head.partitions == log.partitions and head.offset <= ends[partition]
+    }
+    marks = {partition: head.last for partition, head in heads.items()}
+    foreign = await codec.foreign(log, marks, ends) if marks else []
+    return {partition: head for partition, head in heads.items() if partition not in foreign}, ends
 
 
 def _checksum(body: bytes) -> bytes:

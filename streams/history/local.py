@@ -8,35 +8,32 @@ from collections.abc import AsyncIterator, Collection, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING
 
-from resledger.projections.fold.topology import Topology
 from resledger.projections.history.changes import TopologyChanges
 from resledger.projections.history.question import A, Asked, Question, time_now
-from resledger.projections.shard.shard import Shard, count_rejected, fold_batch
+from resledger.projections.ledger import Ledger
+from resledger.projections.shard.shard import count_rejected
 from resledger.schemas.batch import EventBatch
 from resledger.schemas.partitioning import partition_of
 from resledger.schemas.position import TOPOLOGY, Position
 from resledger.schemas.times import END_OF_TIME
-from resledger.streams.checkpoints import codec
-from resledger.streams.history.folder import Folder, Head
-from resledger.streams.history.partition import PartitionHistory
+from resledger.streams.history.folder import Folder, Head, usable_heads
+from resledger.streams.history.partition import PartitionHistory, resume
+from resledger.streams.history.view import View
 from resledger.streams.log.protocol import Log
 from resledger.streams.replay.reader import LogSource, Source
 from resledger.streams.replay.replay import WHOLE_LOG, ReplayBound, replay
-
-if TYPE_CHECKING:
-    from resledger.streams.history.database import View
 
 
 class LocalHistory:
     """Without `drift` it folds no shards, which only an audit and the figures need."""
 
     def __init__(self, partitions: int, scratch: Path, drift: bool) -> None:
-        self.topology = Topology()
+        self.ledger = Ledger(partitions)
+        self.topology = self.ledger.topology
+        self.resumed = False  # Whether any partition had history to go on from.
         self.histories: dict[int, PartitionHistory] = {}
         self._changes = TopologyChanges()
-        self._shards: dict[int, Shard] = {}
         self._scratch = scratch
         self._drift = drift
         for partition in range(partitions):
@@ -56,36 +53,33 @@ class LocalHistory:
         """Go on from the history that these partitions have here. Returns the log's end."""
         folders = [Folder(log.address, partition, self._scratch) for partition in partitions]
         heads, ends = await usable_heads(log, folders)
+        self.resumed = bool(heads)
         for folder in folders:
             self._begin(folder, log.partitions, heads.get(folder.partition))
         return ends
 
     def _begin(self, folder: Folder, partitions: int, head: Head | None) -> None:
-        partition, shard = folder.partition, None
+        partition = folder.partition
         if self._drift:
-            checkpoint = head and codec.load(partition, head.checkpoint)
-            head, shard = (head, checkpoint.shard) if checkpoint else (None, Shard(partition))
-        history = self.histories[partition] = PartitionHistory(folder, partitions, head)
-        if shard:
-            history.recorder.observe(shard)
-            self._shards[partition] = shard
+            self.histories[partition], self.ledger.shards[partition] = resume(
+                folder, partitions, head
+            )
+        else:
+            self.histories[partition] = PartitionHistory(folder, partitions, head)
 
     def apply(self, batch: EventBatch) -> None:
+        if self._drift or batch.partition == TOPOLOGY:
+            self.ledger.apply(batch)
         if batch.partition == TOPOLOGY:
-            fold_batch(self.topology, batch)
             self._changes.apply(batch)
             return
-        if self._drift:
-            fold_batch(self._shards[batch.partition], batch)
         history = self.histories[batch.partition]
         history.record(batch)
         if history.is_full:
             history.write()
             history.merge()
 
-    def view(self, tables: frozenset[str], until: int | None = None) -> "View":
-        from resledger.streams.history.database import View
-
+    def view(self, tables: frozenset[str], until: int | None = None) -> View:
         histories = self.histories.values()
         now = time_now((one.recorder.clock for one in histories), self.topology)
         last = END_OF_TIME if until is None else until
@@ -93,25 +87,9 @@ class LocalHistory:
         return View(snapshots, self.topology, self._changes.rows, now if until is None else until)
 
     def ask(self, question: Question[A], asked: Asked) -> A:
-        from resledger.streams.history.database import select
-
         question.check(asked)
-        selected = select(question, asked, self.view(question.tables, asked.until))
+        selected = self.view(question.tables, asked.until).select(question, asked)
         return question.combine([selected], asked, self.topology)
-
-
-async def usable_heads(log: Log, folders: list[Folder]) -> tuple[dict[int, Head], Position]:
-    """Those that are of this log, and then its end, which none of them is past."""
-    found = {one.partition: head for one in folders if (head := one.read_head())}
-    ends = await log.ends()
-    heads = {
-        partition: head
-        for partition, head in found.items()
-        if head.partitions == log.partitions and head.offset <= ends[partition]
-    }
-    marks = {partition: head.last for partition, head in heads.items()}
-    foreign = await codec.foreign(log, marks, ends) if marks else []
-    return {partition: head for partition, head in heads.items() if partition not in foreign}, ends
 
 
 @contextmanager

@@ -13,8 +13,10 @@ from resledger.projections.history.question import moment
 from resledger.projections.history.recorder import Present, Recorder
 from resledger.projections.history.saved import SavedRecorder
 from resledger.projections.history.schema import HISTORY_TABLES, HistoryTable
+from resledger.projections.shard.shard import Shard
 from resledger.schemas.batch import EventBatch
 from resledger.schemas.times import END_OF_TIME
+from resledger.streams.checkpoints import codec
 from resledger.streams.checkpoints.codec import RecordFingerprint
 from resledger.streams.history.folder import FORMAT, File, Folder, Head
 
@@ -73,14 +75,13 @@ class PartitionHistory:
         """No query may be reading the drafts meanwhile."""
         for table in HISTORY_TABLES.values():
             while small := _due([file for file in self.files if file.table == table.name]):
-                from resledger.streams.history.engine import read_files, session
+                from resledger.streams.history.engine import session
 
-                sql = read_files(map(self.folder.path, small))
-                if "weight" in table.columns:
-                    sql = netted(sql)
                 times = min(one.earliest for one in small), max(one.latest for one in small)
                 file = File(table.name, small[0].start, small[-1].end, *times)
                 with session() as database:
+                    sql = database.files(map(self.folder.path, small))
+                    sql = netted(sql) if "weight" in table.columns else sql
                     rows = database.write(_ordered(table, sql), self.folder.draft(file))
                 self.files = [one for one in self.files if one not in small]
                 self._add(file, rows)
@@ -104,15 +105,24 @@ class PartitionHistory:
         files = [one for one in self.files if one.table == "evidence" and one.latest >= since]
         if not files:
             return []
-        from resledger.streams.history.engine import read_files, session
+        from resledger.streams.history.engine import session
 
         with session() as database:
             wanted = database.given({"worker": [k[0] for k in keys], "job": [k[1] for k in keys]})
             return database.rows(
-                f"""SELECT worker, job, detail {read_files(map(self.folder.path, files))}
+                f"""SELECT worker, job, detail {database.files(map(self.folder.path, files))}
                 SEMI JOIN {wanted} USING (worker, job)
                 WHERE ended_at >= {moment(since)} ORDER BY number"""
             )
+
+
+def resume(folder: Folder, partitions: int, head: Head | None) -> tuple[PartitionHistory, Shard]:
+    """The history, observing a shard at the same offset for the caller to fold."""
+    checkpoint = head and codec.load(folder.partition, head.checkpoint)
+    history = PartitionHistory(folder, partitions, head if checkpoint else None)
+    shard = checkpoint.shard if checkpoint else Shard(folder.partition)
+    history.recorder.observe(shard)
+    return history, shard
 
 
 def netted(runs: str) -> str:

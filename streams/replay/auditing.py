@@ -22,13 +22,17 @@ async def audit(source: Source, scope: Scope, bound: ReplayBound) -> Audit:
 
 
 async def _audit_share(scope: Scope, bound: ReplayBound, source: Source) -> Outcome[Tally]:
-    """Workers whose evidence outgrew what a fold keeps are replayed again, keeping far more."""
     tally, ledger = await _tally(source, scope, bound, scope.workers, None)
+    await look_closer(source, tally, bound)
+    return tally, ledger.rejected
+
+
+async def look_closer(source: Source, tally: Tally, bound: ReplayBound) -> None:
+    """Workers whose evidence outgrew what a fold keeps are replayed again, keeping far more."""
     if again := tally.short_of_evidence:
-        closer, _ = await _tally(source, scope, bound, again, WHOLE_JOURNAL)
+        closer, _ = await _tally(source, tally.scope, bound, again, WHOLE_JOURNAL)
         episodes = tally.episodes.items()
         tally.episodes = {key: closer.episodes.get(key, one) for key, one in episodes}
-    return tally, ledger.rejected
 
 
 async def _tally(

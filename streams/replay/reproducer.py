@@ -22,7 +22,7 @@ from resledger.schemas.rows import Episode
 from resledger.schemas.times import END_OF_TIME, Micros
 from resledger.streams.replay.reader import Source
 from resledger.streams.replay.replay import ReplayBound, StopReplay
-from resledger.streams.replay.timeline import Focus, Timeline, walk
+from resledger.streams.replay.timeline import Focus, Timeline, saved_shard, walk
 
 
 async def reproduce(
@@ -62,7 +62,8 @@ async def _events(
         if (start is None or offset >= start) and worker in shard.pools:
             kept.append(event)
 
-    await walk(source, bound, worker, visit)
+    saved = None if start is None else await saved_shard(source, bound, worker, None, start)
+    await walk(source, bound, worker, visit, saved)
     return kept
 
 

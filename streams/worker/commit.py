@@ -1,4 +1,4 @@
-"""The order of a commit: outputs first, then the checkpoint.
+"""The order of a commit: outputs first, then history, then the checkpoint.
 
 A checkpoint is taken only when no ended episode awaits publishing, and it lists the workers whose
 rows do. So a crash at any point repeats output and never loses it.
@@ -6,19 +6,22 @@ rows do. So a crash at any point repeats output and never loses it.
 
 import asyncio
 import time
+from contextlib import nullcontext
 from typing import Final
 
 from resledger.streams.checkpoints import codec
 from resledger.streams.checkpoints.store import CheckpointStore
 from resledger.streams.log.protocol import Message, Output
 from resledger.streams.outputs import episode_message, pool_message
-from resledger.streams.worker.owned_shards import OwnedShard, OwnedShards
+from resledger.streams.worker.owned_shard import OwnedShard
+from resledger.streams.worker.owned_shards import OwnedShards
 
 _PUBLISH_SECONDS: Final = 1
 _ROWS_AT_A_TIME: Final = 25
 # Publishing and saving each wait this many times the CPU time that they last took, so that however
 # large the state grows they leave most of the time to the fold.
 _REST: Final = 10
+_HISTORY_PATIENCE: Final = 300  # For so many seconds, saving history gives way to queries.
 
 
 class Committer:
@@ -91,7 +94,9 @@ class Committer:
 
     async def _save(self, held: OwnedShard) -> float:
         owned, shard = self._owned, held.shard
-        async with owned.busy:
+        overdue = time.monotonic() > held.history_saved_at + _HISTORY_PATIENCE
+        with_history = overdue or not owned.querying.locked()
+        async with owned.querying if with_history else nullcontext(), owned.busy:
             offset, checkpoint = shard.offset, owned.checkpoint(held)
             if checkpoint is None or offset == held.saved_offset:
                 held.saved_at = time.monotonic()
@@ -103,6 +108,8 @@ class Committer:
             began = time.process_time()
             # In a thread, so that queries are answered meanwhile. The lock holds off the fold.
             records = await asyncio.to_thread(codec.save, checkpoint)
+            if with_history:
+                await held.commit_history(records)
             took = time.process_time() - began
         # The previous checkpoint stays, in case this one is never finished.
         previous = codec.prefix(shard.partition, held.saved_offset)

@@ -20,9 +20,9 @@ from faust.web.base import BlueprintManager
 from resledger.schemas.errors import LedgerError, Unreachable
 from resledger.streams.checkpoints import codec
 from resledger.streams.log.address import Kafka
+from resledger.streams.log.archive.log import WholeLog
 from resledger.streams.log.kafka import topics
 from resledger.streams.log.kafka.client import METADATA_AGE_MS, explain, plain_errors, with_deadline
-from resledger.streams.log.kafka.log import KafkaLog
 from resledger.streams.log.protocol import Storage
 from resledger.streams.util.tasks import race
 from resledger.streams.worker import faust_clients, group
@@ -195,7 +195,7 @@ def _create_app(address: Kafka, partitions: int, settings: Settings, scratch: st
 async def run_in_group(
     storage: Storage, settings: Settings, add_routes: AddRoutes, stop: asyncio.Event
 ) -> None:
-    log = cast(KafkaLog, storage.log)
+    log = cast(WholeLog, storage.log)
     address, owned = cast(Kafka, log.address), OwnedShards(storage, log.extent)
     async with with_deadline(address):
         await topics.prepare(address, log.partitions, derived=True)

@@ -6,12 +6,13 @@ import math
 import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from copy import copy
 from typing import Final
 
 from msgspec.structs import replace
 
 from resledger.projections.fold.topology import Topology
+from resledger.projections.history.changes import TopologyChanges
 from resledger.projections.shard.shard import Shard, fold_batch
 from resledger.schemas import bulk_decode
 from resledger.schemas.batch import EventBatch
@@ -21,13 +22,13 @@ from resledger.streams.checkpoints import codec
 from resledger.streams.checkpoints.codec import Checkpoint, RecordFingerprint
 from resledger.streams.checkpoints.retained import Milestones
 from resledger.streams.checkpoints.store import CheckpointStore
-from resledger.streams.checkpoints.time_index import TimeIndex
 from resledger.streams.log import schema_registry
 from resledger.streams.log.decode import decode
 from resledger.streams.log.kafka.errors import TooLarge
 from resledger.streams.log.protocol import RecordBatch, Storage
 from resledger.streams.outputs import rejection_message
 from resledger.streams.worker.backlog import Backlog
+from resledger.streams.worker.owned_shard import OwnedShard
 
 logger = logging.getLogger(__name__)
 
@@ -38,17 +39,6 @@ _KEPT_IF_TOO_LARGE: Final = 16 << 10  # Of a rejected record's key, and of its v
 Extent = Callable[[], Awaitable[tuple[Position, Position]]]
 
 
-@dataclass
-class OwnedShard:
-    shard: Shard
-    milestones: Milestones
-    time_index: TimeIndex = field(default_factory=TimeIndex)
-    last: RecordFingerprint | None = None
-    saved_offset: int = 0
-    saved_at: float = field(default_factory=time.monotonic)  # When it last had nothing unsaved.
-    stored_keys: set[bytes] = field(default_factory=set)
-
-
 class OwnedShards:
     """Faust and the embedded worker both drive one of these."""
 
@@ -56,12 +46,14 @@ class OwnedShards:
         self.log, self.outputs = storage
         self.extent = extent or self._plain_extent
         self.topology = Topology()
+        self.topology_changes = TopologyChanges()
         self.held: dict[int, OwnedShard] = {}
         self.owners: Mapping[int, str] = {}  # The addresses of other workers, by partition.
         self.outcomes: Counter[str] = Counter()  # Of what this process has folded.
         self.awaited: Counter[int] = Counter()  # How many queries wait for each partition.
         self.paused: str | None = None  # Why, while the fold waits for a Schema Registry.
         self.busy = asyncio.Lock()  # Held by the fold, and by whatever needs it to stand still.
+        self.querying = asyncio.Lock()  # Held to read or move history's files. Before `busy`.
         self._restored_at = Position()  # A partition is served once it has been folded this far.
         self._lease_ends = math.inf
         self._advanced = asyncio.Event()
@@ -71,6 +63,13 @@ class OwnedShards:
     def position(self) -> Position:
         reached = {partition: held.shard.offset for partition, held in self.held.items()}
         return Position({**reached, TOPOLOGY: self.topology.offset})
+
+    def settled_topology(self) -> Topology:
+        """A copy whose definitions another thread may read while the fold goes on."""
+        _ = self.topology.defined
+        settled = copy(self.topology)
+        settled.counts = self.topology.counts.copy()
+        return settled
 
     def owns(self, partition: int) -> bool:
         return partition in self._restored_at and time.monotonic() < self._lease_ends
@@ -128,11 +127,14 @@ class OwnedShards:
     async def fold(self, backlog: Backlog) -> None:
         """Until the backlog is empty."""
         while batch := backlog.take(self.awaited):
-            for piece in batch.pieces():
-                await self._decode_and_fold(piece)
-            await self._take_milestone(batch.partition)
+            await self.fold_one(batch)
             for _ in range(_TURNS_PER_REQUEST):  # Or one would wait for several shards' rounds.
                 await asyncio.sleep(0)
+
+    async def fold_one(self, batch: RecordBatch) -> None:
+        for piece in batch.pieces():
+            await self._decode_and_fold(piece)
+        await self._take_milestone(batch.partition)
 
     async def _take_milestone(self, partition: int) -> None:
         async with self.busy:
@@ -184,6 +186,10 @@ class OwnedShards:
             self.outcomes["applied"] += applied
             for outcome, count in part.counts.items() - counts.items():
                 self.outcomes[outcome] += count - counts.get(outcome, 0)
+            if held:
+                await held.record(decoded)
+            else:
+                self.topology_changes.apply(decoded)
         self._announce()
         await asyncio.sleep(0)  # Lets queries in while there is a backlog.
 
@@ -257,4 +263,5 @@ class OwnedShards:
             held = OwnedShard(shard, Milestones(partition), time_index, last, shard.offset)
             logger.info("Partition %d is restored at offset %d.", partition, held.saved_offset)
         held.shard.drift.observers.append(held.shard.outbox)
+        await asyncio.to_thread(held.open_history, self.log)
         return held

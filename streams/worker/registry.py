@@ -1,6 +1,7 @@
 """Marking a log as one that uses a Schema Registry."""
 
 from resledger.schemas import avro
+from resledger.streams.history.folder import discard_history
 from resledger.streams.log import schema_registry
 from resledger.streams.log.protocol import DERIVED, Message, Storage
 
@@ -20,5 +21,6 @@ async def use_registry(storage: Storage) -> None:
     ]
     if undone:
         await outputs.discard(DERIVED)
+        discard_history(log.address)
         await outputs.emit("rejected", undone)
     await log.append([schema_registry.MARK])

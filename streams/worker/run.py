@@ -18,6 +18,7 @@ from resledger.streams.log.routing import to_messages
 from resledger.streams.util.tasks import race
 from resledger.streams.worker.backlog import Backlog
 from resledger.streams.worker.commit import Committer
+from resledger.streams.worker.histories import keep_histories
 from resledger.streams.worker.owned_shards import OwnedShards
 
 AddRoutes = Callable[[web.Application, OwnedShards], None]
@@ -71,7 +72,12 @@ async def work(
         while await backlog.filled.wait():
             await fold(backlog)
 
-    duties = [read(), keep_folding(), committer.run(settings.checkpoint_seconds)]
+    duties = [
+        read(),
+        keep_folding(),
+        committer.run(settings.checkpoint_seconds),
+        keep_histories(owned),
+    ]
     if settings.round_seconds and 0 in owned.held:
         duties.append(_mark_rounds(owned.log, round(settings.round_seconds * SECOND)))
     await race(*duties)
