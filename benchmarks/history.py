@@ -1,6 +1,6 @@
 """Times history against bare DuckDB and against a replay, and measures what keeping it costs.
 
-A tenth of a year is simulated, published and folded. The rest of the year is nine copies of the
+The last part of a year is simulated, published and folded. The rest of the year is copies of the
 files that this gives, moved back in time, with other job ids.
 """
 
@@ -35,28 +35,37 @@ from rig import CALM, fill, mebibytes, seconds_for, worker
 
 DAY = 24 * HOUR
 STEP = 420 * SECOND  # Between a node's reports.
-STEPS = 7510  # A tenth of a year.
-MONTH = DEFAULT_START + 3 * DAY, DEFAULT_START + 33 * DAY
-WEEK = DEFAULT_START + 20 * DAY, DEFAULT_START + 27 * DAY
+STEPS = 75_200  # A year.
+END = DEFAULT_START
+MONTH = END - 33 * DAY, END - 3 * DAY
+WEEK = END - 17 * DAY, END - 10 * DAY
 
 
-def traffic(nodes, seed):
+def traffic(nodes, steps, seed):
     chance = Random(seed).random
     scheduler = DeltaScheduler(lambda cause, _: cause == "missed-release" and chance() < 0.0005)
-    shape = Workload(nodes, STEPS, job_steps=58, tick_every=16, burst_chance=0, rejoin_chance=2e-4)
+    shape = Workload(nodes, steps, job_steps=58, tick_every=16, burst_chance=0, rejoin_chance=2e-4)
     with patch.object(cluster, "STEP", STEP):
-        yield from scheduler.report_on(simulate(shape, seed), STEP)
+        yield from scheduler.report_on(simulate(shape, seed, END - steps * STEP), STEP)
 
 
-def copy_back(log, copies):
+def copy_back(log, steps, copies):
     folder = Folder(parse_log(log), 0, None)
     head = folder.read_head()
-    for copy in range(1, copies + 1):
-        back, offsets = copy * STEPS * STEP, copy * head.offset
+    for copy in copies:
+        back, offsets = copy * steps * STEP, copy * head.offset
         for file in [one for one in head.files if one.start >= 0]:
             table = HISTORY_TABLES[file.table]
             times = [name for name, kind in table.columns.items() if kind == "time"]
             moved = [f"{name} - to_microseconds({back}) AS {name}" for name in times]
+            if table.name == "verdicts":
+                dates = ", ".join(
+                    f"{name} := ((detail->>'{name}')::TIMESTAMP - to_microseconds({back})) || 'Z'"
+                    for name in ("first_seen", "last_seen", "resolved_at")
+                )
+                moved.append(
+                    f"json_merge_patch(detail, to_json(struct_pack({dates})))::VARCHAR AS detail"
+                )
             if "job" in table.columns:
                 moved.append(f"(job::BIGINT + {copy * 10**7})::VARCHAR AS job")
             new = replace(
@@ -127,7 +136,7 @@ async def over_http(log, nodes, whole_year):
                 "reserved alone": lambda: client.ask(USAGE, **period(MONTH)),
                 "a month's audit": lambda: client.audit(**period(MONTH)),
                 "a worker's week": lambda: client.ask(FIGURES, worker=node, **period(WEEK)),
-                }
+            }
             for name, ask in ours.items():
 
                 async def ask_bare(name=name):
@@ -160,13 +169,16 @@ def main():
 @click.argument("folder", type=Path)
 @click.option("--nodes", default=1000)
 @click.option("--seed", default=1)
-def queries(folder, nodes, seed):
+@click.option("--parts", default=1, help="Fold only one part in so many of a tenth of the year.")
+def queries(folder, nodes, seed, parts):
     """A log that is in the folder from an earlier run is used again."""
     folder.mkdir(exist_ok=True)
     log, kept = folder / "ledger.db", folder / "tenth"
     root = history_root(parse_log(log))
+    steps = STEPS // 10 // parts
+    if not log.exists():
+        click.echo(f"Published up to {asyncio.run(fill(log, traffic(nodes, steps, seed)))}")
     if not kept.exists():
-        click.echo(f"Published up to {asyncio.run(fill(log, traffic(nodes, seed)))}")
         click.echo(f"usage by a replay: {seconds_for('usage', '--from', log):.1f} s")
         click.echo(f"catch-up: {seconds_for('catch-up', '--from', log):.1f} s")
         shutil.copytree(root, kept, ignore=shutil.ignore_patterns(".retired"))
@@ -174,14 +186,17 @@ def queries(folder, nodes, seed):
     shutil.copytree(kept, root)
     took = statistics.median(seconds_for("usage", "--from", log) for _ in range(3))
     click.echo(f"usage from history: {took:.2f} s")
-    for name, copies in ("A tenth of a year", 0), ("A year", 9):
-        copy_back(log, copies)
+    for name, copies in (
+        ("A tenth of a year", range(1, parts)),
+        ("A year", range(parts, 10 * parts)),
+    ):
+        copy_back(log, steps, copies)
         ((runs,),) = duckdb.sql(
             f"SELECT count(*) FROM '{root}/runs/*.parquet' WHERE resource = 'cpu'"
         ).fetchall()
         size = sum(path.stat().st_size for path in root.glob("[a-z]*/*.parquet"))
         click.echo(f"{name}: {runs:,} stretches of runs, {size / 1e6:,.0f} MB")
-        asyncio.run(over_http(log, nodes, bool(copies)))
+        asyncio.run(over_http(log, nodes, name == "A year"))
 
 
 @main.command()
@@ -194,7 +209,7 @@ def cost(folder, seed):
         "one sample a tick": simulate(Workload(2000, 100, 1, **CALM), seed),
         "32 samples a tick": simulate(Workload(2000, 30, 32, **CALM), seed),
         "bursts": simulate(Workload(500, 40, burst_chance=0.5), seed),
-        "reports": traffic(20, seed),
+        "reports": traffic(100, 1000, seed),
     }
 
     async def fold(log):

@@ -8,6 +8,10 @@ RUN python -m venv /opt/resledger \
 FROM python:3.11-slim
 COPY --from=build /opt/resledger /opt/resledger
 ENV PATH=/opt/resledger/bin:$PATH
+# History is kept here. Without a volume, each new container derives it again.
+ENV XDG_STATE_HOME=/var/lib/state
+RUN install -d -o 65534 -g 65534 /var/lib/state
+VOLUME /var/lib/state
 USER 65534:65534
 EXPOSE 6066
 # The certificate does not name 127.0.0.1, and the probe sends no secret, so it is not verified.

@@ -10,6 +10,7 @@ x-worker: &worker
     RESLEDGER_FROM: kafka://kafka:19092/cluster
     RESLEDGER_TOKEN: ${RESLEDGER_TOKEN:?choose a token of 16 characters or more}
     RESLEDGER_NO_TLS: "1"  # The workers' network does not leave this machine.
+  volumes: ["history:/var/lib/state"]  # Shared, so a partition that moves keeps its history.
   depends_on:
     kafka:
       condition: service_healthy
@@ -49,4 +50,5 @@ services:
     ports: ["127.0.0.1:6067:6066"]
 
 volumes:
+  history:
   kafka:
