@@ -8,7 +8,6 @@ import asyncio
 import shutil
 import statistics
 import time
-from contextlib import suppress
 from pathlib import Path
 from random import Random
 from unittest.mock import patch

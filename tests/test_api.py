@@ -33,6 +33,7 @@ EVENTS = [
     *(event("job_started", 1, "big", job=str(n), reserved={"x": 2**53 - 1}) for n in range(1100)),
     event("worker_declared", 1, "spare", capacity={"cpu": 2}),
     event("partition_defined", 1, partition="p", workers=["spare"]),
+    event("report_withheld", 1, "spare", reason="cut short"),
     # One episode that ends and one that stays open, and a worker whose reports lag.
     *(
         event("pool_reported", at, "mended", in_use={"cpu": int(at < 90)})
@@ -168,8 +169,9 @@ async def test_every_filter_key_and_cursor_finds_what_a_ledger_does(service, tab
             values = {getattr(row, column) for row in rows}
             for value in {getattr(rows[0], column), getattr(rows[-1], column)} | values & {None}:
                 wanted = [row for row in rows if getattr(row, column) == value]
-                assert await client.rows(table, **{column: value}) == wanted
-                async with aclosing(client.follow(table, **{column: value})) as updates:
+                where = {"dated" if column == "at" else column: value}
+                assert await client.rows(table, **where) == wanted
+                async with aclosing(client.follow(table, **where)) as updates:
                     assert (await anext(updates)).rows == wanted
         for row in rows[0], rows[-1]:
             assert await client.row(table, *(getattr(row, part) for part in table.key)) == row
@@ -178,7 +180,7 @@ async def test_every_filter_key_and_cursor_finds_what_a_ledger_does(service, tab
 
 
 @pytest.mark.parametrize(
-    "where", [{"worker": None}, {"worker": ["n01"]}, {"frozen": None}, {"limit": None}, {"x": None}]
+    "where", [{"worker": None}, {"worker": []}, {"frozen": None}, {"limit": None}, {"x": None}]
 )
 async def test_the_client_refuses_the_filters_that_a_ledger_does(service, where):
     with pytest.raises(BadInput) as refusal:
@@ -194,7 +196,7 @@ def admits(schema, text):
     with suppress(msgspec.DecodeError):
         if text == text.strip() and isinstance(value := msgspec.json.decode(text), int | float):
             values.append(value)
-    return any(map(Draft202012Validator(schema).is_valid, values))
+    return any(map(Draft202012Validator(schema.get("items", schema)).is_valid, values))
 
 
 async def test_a_value_gets_400_just_when_its_schema_refuses_it(service):
@@ -206,7 +208,12 @@ async def test_a_value_gets_400_just_when_its_schema_refuses_it(service):
             declared = route["get"]["parameters"]
             for one in declared:
                 kind = (path.count("/"), "follow" in path, one["in"], json.dumps(one["schema"]))
-                if kind in tried:
+                # No schema can say what a host list is, or what a question's parameters allow.
+                if (
+                    kind in tried
+                    or one["name"] == "hosts"
+                    or not re.match("/v1/(tab|fo|fit)", path)
+                ):
                     continue
                 tried.add(kind)
                 for text in VALUES:

@@ -72,16 +72,15 @@ async def test_watch(embedded_log, workers):
 
 
 async def test_a_reader_that_never_reads_holds_no_more_as_the_table_changes(embedded_log, workers):
-    worker, long_name = workers.start(embedded_log), "x" * 500
+    worker, long_name = workers.start(embedded_log, "--checkpoint-every", 3600), "x" * 500
     memory = psutil.Process(worker.process.pid).memory_info
     async with Producer(embedded_log) as producer, Client(worker.url) as client:
 
         async def change_everything(rounds):
             for size in rounds:  # Each makes 4 MB of new rows.
-                capacity = {f"{long_name}{n}": size for n in range(8)}
-                await producer.publish(
-                    *(event("worker_declared", 1, f"n{n}", capacity=capacity) for n in range(1000))
-                )
+                job = {"job": "a", "reserved": {f"{long_name}{n}": size for n in range(4)}}
+                kind = "job_resized" if size else "job_started"
+                await producer.publish(*(event(kind, 1, f"n{n}", **job) for n in range(1000)))
                 await client.page(POOLS, limit=1, min_position=producer.position)
                 await asyncio.sleep(0.3)
             return memory().rss

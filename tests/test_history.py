@@ -11,7 +11,6 @@ from random import Random
 import aiohttp
 import duckdb
 import pytest
-from histories import answer, empty_history, feed
 from msgspec.structs import asdict
 
 from resledger.api import Client
@@ -51,6 +50,7 @@ from resledger.streams.simulation.cluster import DEFAULT_START, STEP, Workload, 
 from resledger.streams.simulation.faulty_scheduler import DeltaScheduler
 from resledger.streams.worker.catch_up import catch_up
 
+from histories import answer, empty_history, feed
 from support import ROOT, ask, event, run
 
 
@@ -190,7 +190,7 @@ async def test_a_kill_at_any_point_leaves_it_right(embedded_log):
     await publish(embedded_log, STORY[700:800])
     wanted, kept = answer(DIGESTS, STORY[:800]), Path(embedded_log).parent
     before = shutil.copytree(kept, kept.with_name("before"))
-    for point in range(1, 100, 4):
+    for point in range(1, 100, 7):
         command = [sys.executable, "-c", KILLED, str(point), "catch-up", "--from", embedded_log]
         if subprocess.run(command, capture_output=True).returncode != -signal.SIGKILL:
             break

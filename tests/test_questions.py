@@ -9,7 +9,6 @@ from subprocess import run as run_process
 
 import pyarrow.parquet as pq
 import pytest
-from histories import answer
 
 from resledger.projections import (
     EFFICIENCY,
@@ -26,6 +25,7 @@ from resledger.schemas.events import MAX_AMOUNT
 from resledger.schemas.times import SECOND
 from resledger.streams.simulation.cluster import Workload, simulate
 
+from histories import answer
 from support import RESLEDGER, ask, event, run
 
 GIB = 1 << 30

@@ -22,6 +22,7 @@ Recall = Callable[[Collection[JobKey], int], Iterable[tuple[str, str, str]]]
 
 # A new record changes a run, which other records have cut, which yet others may have superseded.
 _STEPS_BACK: Final = 3
+ROW_BYTES: Final = 200  # About what a usual row takes in memory.
 _encode: Final = msgspec.json.Encoder().encode
 _decode: Final = msgspec.json.Decoder(Evidence).decode
 
@@ -31,6 +32,7 @@ class Bills:
     def __init__(self, recall: Recall) -> None:
         self.number = 0  # Of the next piece of evidence.
         self.evidence_rows: list[Row] = []
+        self._bytes = 0  # Of those rows' details.
         self._recall = recall
         self._new: dict[JobKey, list[Evidence]] = {}
         self._contested: set[JobKey] = set()  # What is written may bear on their new evidence.
@@ -38,7 +40,7 @@ class Bills:
 
     @property
     def size(self) -> int:
-        return 3 * len(self.evidence_rows) + len(self._recalled)
+        return 3 * len(self.evidence_rows) + 2 * self._bytes // ROW_BYTES + len(self._recalled)
 
     def add(self, key: JobKey, evidence: Evidence, contested: bool) -> None:
         self._new.setdefault(key, []).append(evidence)
@@ -47,6 +49,7 @@ class Bills:
         row = self.number, key[0], key[1], evidence.start, evidence.end, _encode(evidence)
         self.evidence_rows.append(row)
         self.number += 1
+        self._bytes += len(row[5])
 
     def knows(self, key: JobKey, since: int) -> bool:
         return key in self._recalled and self._recalled[key][0] <= since
@@ -91,6 +94,7 @@ class Bills:
     def clear(self) -> None:
         """The rows are written."""
         self.evidence_rows, self._new, self._contested, self._recalled = [], {}, set(), {}
+        self._bytes = 0
 
     def _written(self, key: JobKey) -> list[Evidence]:
         return self._recalled[key][1] if key in self._recalled else []

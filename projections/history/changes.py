@@ -33,10 +33,12 @@ class _Changes:
     def __init__(self) -> None:
         self.rows: list[tuple[Any, ...]] = []  # Of the `changes` table.
         self.number = 0  # Of the next one.
+        self.characters = 0  # In those rows' details.
 
     def _add(self, at: int, key: tuple[str, str], change: str, detail: str) -> None:
         self.rows.append((self.number, at, *key, change, detail))
         self.number += 1
+        self.characters += len(detail)
 
     def _compare(
         self, at: int, key: tuple[str, str], old: Aspects | None, new: Aspects | None

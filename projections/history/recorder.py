@@ -12,7 +12,7 @@ from resledger.projections.drift.withheld import withheld_rows
 from resledger.projections.fold.clock import latest_two
 from resledger.projections.fold.facts import NEVER, Worker
 from resledger.projections.history.billing import Row
-from resledger.projections.history.bills import Bills, Recall
+from resledger.projections.history.bills import ROW_BYTES, Bills, Recall
 from resledger.projections.history.changes import WorkerChanges
 from resledger.projections.history.drift_rows import DriftRows
 from resledger.projections.history.runs import RunTracker
@@ -88,8 +88,12 @@ class Recorder:
 
     @property
     def size(self) -> int:
-        """About how many rows await writing."""
-        return self._bills.size + sum([len(rows) for rows in self._gathered().values()])
+        """About how many rows await writing, where a long one counts as several."""
+        return (
+            self._bills.size
+            + self._changes.characters // ROW_BYTES
+            + sum([len(rows) for rows in self._gathered().values()])
+        )
 
     @property
     def clock(self) -> Clock:
@@ -104,6 +108,7 @@ class Recorder:
         for some in self._gathered().values():
             some.clear()
         self._bills.clear()
+        self._changes.characters = 0
         return rows
 
     def present(self, tables: frozenset[str], until: int) -> Present:

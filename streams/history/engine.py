@@ -85,7 +85,8 @@ class Session:
             for name, kind in table.columns.items()
         }
         if horizon and "ongoing" in columns:
-            columns["ended_at"] = f"if(ongoing, greatest(ended_at, {moment(horizon)}), ended_at)"
+            so_far = f"greatest(started_at, ended_at, {moment(horizon)})"
+            columns["ended_at"] = f"if(ongoing, {so_far}, ended_at)"
         chosen = ", ".join(f'{value} AS "{name}"' for name, value in columns.items())
         return f"SELECT {chosen} FROM {self._register(pa.Table.from_struct_array(array))}"
 

@@ -15,8 +15,9 @@ import logging
 import os
 import shutil
 import time
+import weakref
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import mkdtemp
@@ -92,7 +93,8 @@ class Folder:
         self._address = address
         self._root = history_root(address) if address else scratch or Path()
         self._head = self._root / ".heads" / str(partition)
-        self._drafts = scratch
+        self._drafts, self._is_scratch = scratch, scratch is not None
+        self._abandon: Callable[[], object] = bool
         self._drafted: set[str] = set()
         self._seen = self._version()
 
@@ -127,9 +129,11 @@ class Folder:
 
     def draft(self, file: File) -> Path:
         """Where to write a new file."""
-        self._drafts = self._drafts or Path(
-            mkdtemp(prefix=f"{self.partition}-", dir=self._made(".drafts"))
-        )
+        if not self._is_scratch:
+            self._check_current()  # Another writer's commit sweeps our drafts away.
+        if self._drafts is None:
+            self._drafts = Path(mkdtemp(prefix=f"{self.partition}-", dir=self._made(".drafts")))
+            self._abandon = weakref.finalize(self, shutil.rmtree, self._drafts, ignore_errors=True)
         self._drafted.add(self._name(file))
         return self.path(file)
 
@@ -143,7 +147,7 @@ class Folder:
         with self._lock():
             # 1. Old files go first, so that no other tool finds a row in two of them.
             names = {self._name(file) for file in head.files}
-            drafts = [file for file in head.files if self._name(file) in self._drafted]
+            drafts = [one for one in head.files if self.path(one) != self._root / self._name(one)]
             for file in drafts:
                 sync(self.path(file))
             for table in HISTORY_TABLES:
@@ -151,7 +155,7 @@ class Folder:
                     if (name := f"{table}/{path.name}") not in names:
                         self._made(".retired")
                         os.utime(path.replace(self._retired(name)))
-            # 2. The new files.
+            # 2. The new files, and any that a commit retired before it was killed.
             for file in drafts:
                 self._made(file.table)
                 self.path(file).replace(self._root / self._name(file))
@@ -167,6 +171,7 @@ class Folder:
             self._sweep()
 
     def _sweep(self) -> None:
+        self._abandon()
         for drafts in (self._root / ".drafts").glob(f"{self.partition}-*"):
             shutil.rmtree(drafts, ignore_errors=True)
         self._drafts = None
@@ -181,9 +186,12 @@ class Folder:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise Superseded(f"another process is writing {self._root}") from None
-            if not self.is_current:
-                raise Superseded(f"another process has changed {self._root}")
+            self._check_current()
             yield
+
+    def _check_current(self) -> None:
+        if not self.is_current:
+            raise Superseded(f"another process has changed {self._root}")
 
     def _made(self, name: str) -> Path:
         if not self._root.exists():
