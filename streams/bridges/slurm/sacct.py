@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import tzinfo
 from itertools import product
@@ -57,7 +57,7 @@ class Dump:
         run = AccountedRun(id_, also, word, start, end, elapsed, labels, tuple(nodes), allocated)
         self.runs.append(run)
 
-    def _allocated(self, id_: str, row: Row, nodes: int) -> dict[str, int]:
+    def _allocated(self, id_: str, row: Row, nodes: int) -> Mapping[str, int]:
         try:
             amounts = tres_in(row.get("alloctres", ""))
         except BadInput as error:

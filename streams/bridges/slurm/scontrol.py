@@ -46,7 +46,7 @@ _CLOSING: Final = re.compile(
     r"(?: LicensesAlloc=(\S*))?"
 )
 _REASON: Final = re.compile(r"\sReason=(.*?)(?: \[\S*@[^]]*\]|\s*$)", re.M)
-_NEEDED: Final = ("JobState", "Account", "Partition", "StartTime", "EndTime", "NodeList")
+_NEEDED: Final = {"JobState", "Account", "Partition", "StartTime", "EndTime", "NodeList"}
 AMBIGUOUS: Final = "its text can be read in two ways"
 _CUT_AT: Final = 127  # Characters of CPU_IDs, before Slurm 25.11.
 
@@ -105,7 +105,7 @@ def read_jobs(text: str, zone: tzinfo | None, snapshot: Snapshot) -> None:
     claims = Counter(head[1] for one in read for head in one.heads)
     for one, after in zip(read, [*read[1:], None]):
         ids, pairs = [head[1] for head in one.heads], _FIELD.findall(one.body)
-        counts = Counter(name for name, _ in pairs)
+        counts = Counter([name for name, _ in pairs if name in _NEEDED])
         # An id that comes twice was forged once, in the text of the job before that.
         near = [*ids, *(head[1] for head in (after.heads if after else ()))]
         is_plain = len(ids) == 1 and all(claims[id_] == 1 for id_ in near)

@@ -2,8 +2,10 @@
 
 import re
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from datetime import tzinfo
 from decimal import Decimal
+from functools import lru_cache
 from typing import Final, NamedTuple
 
 from resledger.schemas import hosts
@@ -13,13 +15,15 @@ from resledger.schemas.typed_times import in_zone, read_date
 
 MIB: Final = 1 << 20
 _NOTHING: Final = frozenset({"", "(null)", "n/a", "none", "unknown", "none assigned"})
+_remembered: Final = lru_cache(maxsize=1 << 16)  # Each poll spells nearly all as the last did.
 
 
 class Gpus(NamedTuple):
-    amounts: dict[str, int]  # All of them as `gpu`, and those of each type as `gpu:TYPE` too.
-    ids: list[int]
+    amounts: Mapping[str, int]  # All of them as `gpu`, and those of each type as `gpu:TYPE` too.
+    ids: Sequence[int]
 
 
+@_remembered
 def gpus_in(gres: str) -> Gpus:
     """From text such as `gpu:a100:2(IDX:0,3),gpu:v100:1(S:0),shard:4`."""
     amounts, ids = Counter[str](), []
@@ -38,7 +42,8 @@ def gpus_in(gres: str) -> Gpus:
     return Gpus(dict(amounts), ids)
 
 
-def tres_in(text: str) -> dict[str, int]:
+@_remembered
+def tres_in(text: str) -> Mapping[str, int]:
     """From text such as `cpu=2,mem=1.50G,gres/gpu:a100=1`, under the ledger's names."""
     amounts = {}
     for part in text.lower().split(",") if optional(text) else ():
@@ -49,7 +54,7 @@ def tres_in(text: str) -> dict[str, int]:
             if not count.isdecimal() or len(count) > 15:
                 raise BadInput(f"{text!r:.80} is not an exact allocation")
             amounts[resource] = int(count)
-    return with_all_gpus(amounts)
+    return _with_all_gpus(amounts)
 
 
 def resource_of(tres: str) -> str | None:
@@ -59,7 +64,7 @@ def resource_of(tres: str) -> str | None:
     return tres.removeprefix("gres/") if re.fullmatch("gres/gpu(:.+)?", tres) else None
 
 
-def with_all_gpus(amounts: dict[str, int]) -> dict[str, int]:
+def _with_all_gpus(amounts: dict[str, int]) -> dict[str, int]:
     """A site may account for types of GPU and not for their sum."""
     typed = [count for name, count in amounts.items() if name.startswith("gpu:")]
     return {"gpu": sum(typed), **amounts} if typed else amounts
@@ -80,7 +85,8 @@ def licenses_in(text: str) -> dict[str, int]:
     return dict(counts)
 
 
-def numbers(ranges: str) -> list[int]:
+@_remembered
+def numbers(ranges: str) -> Sequence[int]:
     """`0-2,5` as 0, 1, 2 and 5."""
     return [int(number) for number in names(f"[{ranges}]")] if ranges else []
 
@@ -93,6 +99,7 @@ def optional(text: str | None) -> str | None:
     return None if text is None or text.lower() in _NOTHING else text
 
 
+@_remembered
 def moment(text: str | None, zone: tzinfo | None, fold: int = 0) -> Micros | None:
     """One of Slurm's times. With no zone given, it is this machine's."""
     if text is None or not optional(text):

@@ -235,7 +235,8 @@ class Translator:
             yield ReportWithheld(at, told.name, seen.doubt or "it kept changing while it was read")
         elif seen.settled:
             due.reports -= 1
-            yield from (PoolReported(at, told.name, *report) for report in seen.reports)
+            for figures, basis in seen.reports:  # A live bridge has checked that nothing moved.
+                yield PoolReported(at, told.name, figures, basis, in_order=self._is_live)
 
 
 def _just_ended(job: SlurmJob, at: int) -> bool:
