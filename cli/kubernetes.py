@@ -18,7 +18,7 @@ from resledger.schemas.events import PoolReported, ReportWithheld
 from resledger.schemas.times import SECOND, now
 from resledger.streams.bridges.kubernetes.cache_dump import Dump, read_dumps, reports
 from resledger.streams.bridges.kubernetes.contact import told_after
-from resledger.streams.bridges.slurm.snapshot_files import reading
+from resledger.streams.bridges.saved_text import reading
 from resledger.streams.log.address import LogAddress, parse_log
 from resledger.streams.log.open import open_storage
 

@@ -16,10 +16,11 @@ from resledger.cli.output import print_table, printable
 from resledger.cli.publish import to_option, write
 from resledger.schemas.errors import BadInput
 from resledger.schemas.times import HOUR, SECOND, Micros, as_datetime, now
+from resledger.streams.bridges.saved_text import reading
 from resledger.streams.bridges.slurm import sacct
 from resledger.streams.bridges.slurm.bridge import Intervals, follow
 from resledger.streams.bridges.slurm.sacct_import import ImportPlanner, Plan, Runaway
-from resledger.streams.bridges.slurm.snapshot_files import read_snapshot, reading
+from resledger.streams.bridges.slurm.snapshot_files import read_snapshot
 from resledger.streams.bridges.slurm.translate import Translator
 from resledger.streams.log.address import EventsFile, Kafka, SourceAddress
 from resledger.streams.log.open import open_log
