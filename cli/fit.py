@@ -8,7 +8,7 @@ import click
 
 from resledger.cli import options
 from resledger.cli.fetch import connect, is_live, query_source, replay_for
-from resledger.cli.output import print_rows
+from resledger.cli.parquet import format_option, show_rows
 from resledger.projections.tables.fit import FIT, FitRequest, parse_need
 from resledger.schemas.amounts import Amount
 from resledger.schemas.errors import BadInput
@@ -45,7 +45,7 @@ def _need(text: str) -> dict[str, Amount]:
     help="The job's time limit, as in sbatch.  [default: the partition's]",
 )
 @options.moment_options
-@options.format_option
+@format_option
 def fit(address: Address, moment: Moment, form: str, **request: Any) -> None:
     """Show which of a partition's workers could take a request, and why the others could not.
 
@@ -53,7 +53,7 @@ def fit(address: Address, moment: Moment, form: str, **request: Any) -> None:
     Example:
       resledger fit --from http://127.0.0.1:6066 --account ml --partition gpu --need cpu=8,gpu=2
     """
-    print_rows(asyncio.run(_fit(address, moment, **request)), FIT.columns, form)
+    show_rows(asyncio.run(_fit(address, moment, **request)), FitRow, form)
 
 
 async def _fit(

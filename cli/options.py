@@ -5,11 +5,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
 from typing import Any, Final
-from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import click
 from click.core import ParameterSource
 
+from resledger.projections.history.buckets import zone_named
 from resledger.schemas import hosts
 from resledger.schemas.errors import BadInput
 from resledger.schemas.typed_times import parse_time
@@ -64,17 +64,10 @@ def _workers(text: str) -> frozenset[str]:
 WORKERS: Final = Parsed("hosts", _workers)
 
 
-def _zone(name: str) -> ZoneInfo:
-    try:
-        return ZoneInfo(name)
-    except (ZoneInfoNotFoundError, ValueError, OSError):
-        raise BadInput(f"{name!r} is not a time zone such as UTC or Europe/Oslo") from None
-
-
 def zone_option(what: str, default: str | None = None) -> Callable[[Any], Any]:
     """It is read first, since it is also the zone of the other options' times."""
     return click.option(
-        "--zone", type=Parsed("zone", _zone), default=default, is_eager=True, help=what
+        "--zone", type=Parsed("zone", zone_named), default=default, is_eager=True, help=what
     )
 
 
@@ -91,15 +84,6 @@ def from_option(parse: Callable[[str], object], what: str) -> Callable[[Any], An
 
 
 log_option: Final = from_option(parse_log, "An embedded log (.db) or kafka://HOST:PORT/NAMESPACE.")
-format_option: Final = click.option(
-    "--format",
-    "form",
-    type=click.Choice(["table", "json", "csv"], case_sensitive=False),
-    default="table",
-    show_default=True,
-    envvar="RESLEDGER_FORMAT",
-    show_envvar=True,
-)
 partitions_option: Final = click.option(
     "--partitions",
     type=click.IntRange(1, 1024),

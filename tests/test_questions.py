@@ -1,6 +1,5 @@
 """The questions about a period, other than usage."""
 
-# ruff: noqa: E501
 import io
 import json
 from collections import Counter

@@ -1,5 +1,4 @@
 """The scheduler's own records of runs, and the usage that they correct."""
-# ruff: noqa: E501
 
 import csv
 import json
