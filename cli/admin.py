@@ -1,6 +1,7 @@
 """Commands for checking a deployment and putting it right."""
 
 import asyncio
+import logging
 
 import click
 
@@ -88,6 +89,7 @@ def catch_up(address: LogAddress) -> None:
     Example:
       resledger catch-up --from ledger.db
     """
+    logging.getLogger("resledger").setLevel(logging.WARNING)  # A worker's news would mislead here.
     click.echo(printable(asyncio.run(_catch_up(address))))
 
 

@@ -51,6 +51,9 @@ def cpu(events, writes=(), **asked):
 
 
 LOST = event("resync", 400, complete=True, jobs=[])
+RELISTED = event(
+    "resync", 400, complete=True, jobs=[{"job": "7", "reserved": {"cpu": 1}, "started_at": 300}]
+)
 RUN = [start(100), finish(200)]
 
 # A record's CPU-seconds count in tens, and an estimate's in ones.
@@ -72,6 +75,7 @@ CASES = {
     "empty": (RUN, [record(100, 100)], 0, 0),
     "impossible": (RUN, [record(200, 100)], 100, 100),
     "suspensions": (RUN, [record(100, 200, pauses=[(90, 110), (150, 170), (160, 180), (195, 300), (140, 120)])], 550, 0),
+    "a requeue that only a resync shows": ([start(100), RELISTED, finish(500)], [record(100, 200)], 1200, 200),
     "requeues": ([start(0), start(100), start(200), finish(250)], [record(100, 200)], 1150, 150),
 }  # fmt: skip
 
@@ -88,6 +92,10 @@ def test_the_charge_under_a_record_adds_the_overage_within_its_time():
     seen = [start(100, 2), tick(110, 5), tick(190, 3), finish(230)]
     for writes in (), range(5):
         assert cpu([*seen, record(100, 200, pauses=[(120, 130)])], writes) == (900, 900 + 220, 0)
+
+
+def test_a_requeue_that_a_resync_shows_keeps_its_charge():
+    assert cpu([start(100), tick(150, 3), RELISTED, finish(500)]) == (400, 400 + 700, 400)
 
 
 def test_a_record_has_its_own_labels_and_else_the_estimates():

@@ -157,18 +157,23 @@ class RunTracker:
 
     def _update(self, track: Track, name: str, at: int) -> None:
         job, run = track.worker.jobs.get(name), track.runs.get(name)
+        end = at
         if run is not None and run.job is job:
-            run.restate(at, self.overage)
-            return
+            if not (job.is_rerun and job.started_at > run.start):
+                run.restate(at, self.overage)
+                return
+            end = max(job.started_at, run.changed_at)  # A resync has shown that it was requeued.
         if run is not None:
             if track.worker.is_machine:
-                observed = run.observed(at, at, self.overage)
+                observed = run.observed(end, end, self.overage)
                 self._bills.add(run.key, observed, run.contested)
                 track.closed_until = max(track.closed_until, observed.end)
             if job is None:
                 del track.runs[name]
         if job is not None:
-            track.runs[name] = self._open(track, name, job, at)
+            run = track.runs[name] = self._open(track, name, job, at)
+            for hold in job.holds:  # Only a requeued job has samples yet.
+                run.sample(hold.resource, run.start, self.overage)
 
     def _open(self, track: Track, name: str, job: Job, at: int) -> OpenRun:
         """It takes no time that a closed run has, as when a lost job is found again."""
