@@ -27,6 +27,7 @@ from resledger.streams.log.open import open_storage
 from resledger.streams.simulation import cluster
 from resledger.streams.simulation.cluster import DEFAULT_START, Workload, simulate
 from resledger.streams.simulation.faulty_scheduler import DeltaScheduler
+from resledger.streams.util.process import tune_gc
 from resledger.streams.worker.catch_up import catch_up
 from resledger.streams.worker.owned_shard import OwnedShard
 
@@ -204,6 +205,7 @@ def queries(folder, nodes, seed, parts):
 def cost(folder, seed):
     """The CPU time of a catch-up from offset 0, with history and without."""
     folder.mkdir(exist_ok=True)
+    tune_gc()  # As the commands do.
     workloads = {
         "one sample a tick": simulate(Workload(2000, 100, 1, **CALM), seed),
         "32 samples a tick": simulate(Workload(2000, 30, 32, **CALM), seed),

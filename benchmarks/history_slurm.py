@@ -24,9 +24,10 @@ from rig import RESLEDGER, fill, seconds_for, worker
 FIRST, LAST = "2026-03-01T00:00:00", "2026-04-01T00:00:00"
 MONTH = micros(f"{FIRST}Z"), micros(f"{LAST}Z")
 ACCOUNTS = "astro", "bio", "chem", "ml", "physics"
-COLUMNS = """id_job, id_assoc, account, time_submit, time_eligible, time_start, time_end, tres_alloc,
-    state, nodes_alloc, nodelist, `partition`, job_name, cpus_req, id_wckey, id_user, id_group,
-    het_job_id, het_job_offset, id_resv, kill_requid, state_reason_prev, priority"""
+COLUMNS = """id_job, id_assoc, account, time_submit, time_eligible, time_start, time_end,
+    tres_alloc, state, nodes_alloc, nodelist, `partition`, job_name, cpus_req, id_wckey,
+    id_user, id_group, het_job_id, het_job_offset, id_resv, kill_requid, state_reason_prev,
+    priority"""
 
 
 def jobs_of(count, seed):

@@ -101,7 +101,8 @@ def test_statuses_show_a_freeze_with_no_report():
     ]
 
 
-def test_efficiency_compares_samples_with_reservations():
+def test_efficiency_compares_samples_with_reservations(monkeypatch):
+    monkeypatch.setattr("resledger.projections.history.efficiency._JOBS_AT_A_TIME", 1)
     events = [
         start(0, "a", reserved={"mem": 100}, user="ann"),
         start(0, "b", reserved={"mem": 50}, user="ann"),

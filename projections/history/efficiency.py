@@ -14,6 +14,7 @@ from resledger.projections.history.question import (
     Asked,
     Database,
     Question,
+    check_size,
     in_order,
     limited,
     listed,
@@ -25,6 +26,8 @@ from resledger.projections.history.question import (
 from resledger.projections.history.schema import RUNS
 from resledger.schemas.history_rows import EfficiencyRow
 
+_JOBS_AT_A_TIME: Final = 2_000_000  # DuckDB cannot group many more in the memory that it has.
+
 
 def efficiency_columns(asked: Asked) -> list[str]:
     """A job has a row for each of its workers, since memory runs out on one of them."""
@@ -34,21 +37,31 @@ def efficiency_columns(asked: Asked) -> list[str]:
 
 def _select(database: Database, asked: Asked) -> list[tuple[Any, ...]]:
     tests = matching(database, asked.where), one_of(database, "resource", [asked.resource or "mem"])
+    runs, passes = spans(database, RUNS, asked, *tests, on_machines(database)), 1
+    if "job" in asked.by:
+        passes += database.rows(f"SELECT count(*) FROM {runs}")[0][0] // _JOBS_AT_A_TIME
+    found: list[Any] = []
+    for turn in range(passes):
+        some = f"(FROM {runs} WHERE hash(job) % {passes} = {turn})" if passes > 1 else runs
+        found += limited(database, _sums(some, asked))
+        check_size(len(found))
+    return [(*row[:-4], *map(millionths, row[-4:])) for row in found]
+
+
+def _sums(runs: str, asked: Asked) -> str:
     columns = efficiency_columns(asked)
     sql = f"""
         SELECT {listed(columns)}
-            coalesce(sum(reserved * length) FILTER (peak IS NOT NULL), 0) AS asked,
+            coalesce(sum(if(peak IS NULL, 0, reserved) * length), 0) AS asked,
             coalesce(sum(mean * length), 0) AS used, coalesce(sum(peak * length), 0) AS needed,
-            coalesce(sum(reserved * length) FILTER (peak IS NULL), 0) AS unmeasured
-        FROM (
-            SELECT *, weight * (b - a) AS length
-            FROM {spans(database, RUNS, asked, *tests, on_machines(database))}
-        ) GROUP BY ALL HAVING asked != 0 OR needed != 0 OR unmeasured != 0
+            coalesce(sum(if(peak IS NULL, reserved, 0) * length), 0) AS unmeasured
+        FROM (SELECT *, weight * (b - a) AS length FROM {runs})
+        GROUP BY ALL HAVING asked != 0 OR needed != 0 OR unmeasured != 0
     """
-    if asked.top and "worker" in columns:  # Then no other partition adds to a row.
+    if asked.top and "worker" in columns:  # Then no other partition or pass adds to a row.
         order = "".join(f', "{column}" NULLS FIRST' for column in columns)
         sql += f"ORDER BY asked - needed DESC {order} LIMIT {asked.top:d}"
-    return [(*row[:-4], *map(millionths, row[-4:])) for row in limited(database, sql)]
+    return sql
 
 
 def _combine(partials: list[Any], asked: Asked, topology: Topology) -> list[EfficiencyRow]:

@@ -41,10 +41,12 @@ def _select_runs(database: Database, asked: Asked) -> list[tuple[Any, ...]]:
         on_machines(database),
         whole=True,
     )
-    check_size(database.rows(f"SELECT coalesce(sum(weight), 0) FROM {runs}")[0][0])
-    found = database.rows(
+    if "job" not in asked.where:  # Counting is far quicker than grouping too many.
+        check_size(database.rows(f"SELECT coalesce(sum(weight), 0) FROM {runs}")[0][0])
+    found = limited(
+        database,
         f"""SELECT {_TIMES}, {listed(_RUN)} resource, devices, reserved, peak, sum(weight) AS copies
-        FROM {runs} GROUP BY ALL HAVING copies > 0"""
+        FROM {runs} GROUP BY ALL HAVING copies > 0""",
     )
     return [
         (*rest, millionths(reserved) * copies, None if peak is None else millionths(peak))
