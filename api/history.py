@@ -8,7 +8,7 @@ import msgspec
 from resledger.api.scatter_gather import HERE, S, ScatterGather
 from resledger.projections.fold.facts import NEVER
 from resledger.projections.history.catalog import QUESTIONS
-from resledger.projections.history.question import A, Asked, Question, time_now
+from resledger.projections.history.question import A, Asked, Question, check_size, time_now
 from resledger.projections.history.saved import Clock
 from resledger.projections.shard.shard import count_rejected
 from resledger.schemas.errors import BadInput
@@ -57,6 +57,7 @@ class HistoryGatherer:
             now = time_now((clock for one in clocks for clock in one.found), owned.topology)
         replies = await self._everywhere(question.name, asked, now, shares, question.partial)
         partials, topology = [one.found for one in replies], owned.settled_topology()
+        check_size(sum(len(one) for one in partials if isinstance(one, list)))
         answer = await asyncio.to_thread(question.combine, partials, asked, topology)
         rejected = sum(one.rejected for one in replies) + count_rejected(topology.counts.items())
         return Answered(answer, _position(replies), rejected)

@@ -261,8 +261,9 @@ async def test_a_service_answers_every_question_as_a_replay_does(log, workers):
             await client.ask(FIGURES)
     assert ask("usage", service[0].url, "--by", "user") == ask("usage", log, "--by", "user")
     run("verify", "--from", log, "--service", service[0].url)
-    if len(service) == 2:  # The other takes over its partitions, and their history.
+    if len(service) == 2:  # The other takes over its partitions, and derives their history.
         service[0].kill()
+        shutil.rmtree(folder(log))
         async with Client(service[1].url, patience=60) as client:
             assert await client.ask(USAGE, by="user") == answer(USAGE, STORY, by=("user",))
 

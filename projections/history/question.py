@@ -21,7 +21,7 @@ from resledger.schemas.times import END_OF_TIME
 A = TypeVar("A")
 Bucket = Literal["hour", "day", "month"]
 
-MAX_ROWS: Final = 500_000  # From one piece of SQL, so that an answer fits in memory.
+MAX_ROWS: Final = 250_000  # From SQL, for one answer. So many take about 400 MB in Python.
 LABELS: Final = "account", "user", "partition", "qos", "worker"
 _FEW: Final = 16  # So many values are spelt out, which lets DuckDB pass over parts of a file.
 
