@@ -203,6 +203,17 @@ def test_a_gap_is_dated_by_the_pods_and_never_billed_on_a_guess():
     assert ledger.rows(COUNTS) == []
 
 
+@pytest.mark.parametrize("born", [100, 30], ids=["in that second", "while the watch was silent"])
+def test_a_pod_that_was_bound_unseen_just_before_a_gap_is_billed(born):
+    seen = a_pod("seen", born=born, status=ended(100))
+    cluster = Cluster(Told(), Policy(30, 90))
+    cluster.relist(at(0), [N1], [], [])
+    cluster.lose_contact(at(100.3))
+    events = cluster.relist(at(9000), [N1], [], [seen, a_pod("p", born=born, status=ended(8000))])
+    runs = [(one.job, one.at) for one in events if isinstance(one, JobStarted | JobFinished)]
+    assert runs == [("p", at(100.3) + 1), ("p", at(8000))]
+
+
 def test_a_node_that_is_deleted_and_comes_back_has_its_pods_again():
     story = Story(1, a_pod("p"))
     story.events += story.cluster.remove_node(story.tick(), N1)

@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterable
 from typing import Final
 
 from resledger.schemas.events import MAX_NAME_LENGTH, Event, Status
-from resledger.schemas.times import Micros
+from resledger.schemas.times import SECOND, Micros
 from resledger.streams.bridges.kubernetes.contact import NO_CONTACT
 from resledger.streams.bridges.kubernetes.counter import Counter, Policy, counter_name, job_of
 from resledger.streams.bridges.kubernetes.objects import Node, Quota, condition
@@ -23,6 +23,9 @@ from resledger.streams.bridges.kubernetes.quotas import Evaluator
 from resledger.streams.bridges.told import Told
 
 _NEVER_WATCHED: Final = Micros(0)
+# A pod bound this long before a gap may be unseen, since a dead watch takes a while to time out.
+# An older one has been seen, and only its node's clock could say that it ended later than it did.
+_UNSEEN: Final = 90 * SECOND
 
 
 class Cluster:
@@ -80,7 +83,7 @@ class Cluster:
                 events += self._place(at, pod, in_gap(pod.bound_at))
             elif pod.node in self._nodes:
                 worker = self._told.worker(pod.node)
-                if pod.finished_at and pod.bound_at > since:  # Its whole run was in the gap.
+                if (pod.finished_at or 0) > since and pod.bound_at > since - _UNSEEN:
                     events += self._place(at, pod, in_gap(pod.bound_at))
                 events += worker.finish(in_gap(pod.finished_at or since), pod.uid)
         return sorted(events, key=lambda event: event.at)
