@@ -15,9 +15,10 @@ from aiokafka import AIOKafkaProducer
 from resledger.api import Client
 from resledger.projections import JOBS
 from resledger.schemas import avro, to_json
-from resledger.schemas.errors import Unavailable
+from resledger.schemas.errors import BadInput, Unavailable
 from resledger.schemas.position import TOPOLOGY
 from resledger.streams import Producer
+from resledger.streams.history.folder import history_root
 from resledger.streams.log import schema_registry
 from resledger.streams.log.address import parse_log
 from resledger.streams.log.open import open_log
@@ -254,6 +255,16 @@ def test_a_bad_place_is_refused(to, words, tmp_path):
     said = run("archive", *arguments, status=2, cwd=tmp_path).stderr
     assert words in said
     assert "hunter2" not in said
+
+
+async def test_the_folder_that_reset_deletes_is_no_place(log, tmp_path):
+    await publish(log, starts(range(3)))
+    (history := history_root(parse_log(log))).mkdir(parents=True)
+    (link := tmp_path / "link").symlink_to(history)
+    for place in history, history / "archive", link:
+        with pytest.raises(BadInput, match="`reset` deletes it"):
+            await move(log, place, FAR_FUTURE)
+    assert await first_live(log) == [0]
 
 
 def test_a_log_that_does_not_exist_is_not_created(log, place):

@@ -16,10 +16,13 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from hashlib import sha256
+from pathlib import Path
 
 from msgspec.structs import replace
 
+from resledger.schemas.errors import BadInput
 from resledger.schemas.times import HOUR
+from resledger.streams.history.folder import history_root
 from resledger.streams.log.address import Kafka
 from resledger.streams.log.archive import places
 from resledger.streams.log.archive.catalog import ArchiveFile, fingerprint
@@ -42,6 +45,9 @@ async def archive(
     log: WholeLog, place: str, before: int | None, check: bool, progress: Progress | None = None
 ) -> Archived:
     """With `check`, every earlier file is read, and not only looked for."""
+    derived = history_root(log.address).resolve()
+    if Path(place, _folder(log)).is_relative_to(derived):
+        raise BadInput(f"{derived} is for history, and `reset` deletes it: archive somewhere else")
     starts, (_, ends) = await log.live.starts(), await log.extent()
     chains = await log.chains(range(log.partitions))
     done = Archived(earlier=[file for chain in chains.values() for file in chain])
