@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import shutil
 import sqlite3
 from contextlib import aclosing, closing
@@ -23,7 +24,7 @@ from resledger.streams.log import schema_registry
 from resledger.streams.log.address import parse_log
 from resledger.streams.log.open import open_log
 
-from archives import FAR_FUTURE, append, first_live, move, publish, read, records, starts
+from archives import FAR_FUTURE, append, files, first_live, move, publish, read, records, starts
 from support import ROOT, ask, event, run
 
 
@@ -220,6 +221,19 @@ async def test_an_embedded_log_shrinks_beside_a_worker(embedded_log, place, work
     await publish(embedded_log, starts([5]))
     run("verify", "--from", embedded_log, "--service", worker.url)
     worker.stop()
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o660])
+async def test_those_who_may_read_an_embedded_log_may_read_its_archive(embedded_log, place, mode):
+    await publish(embedded_log, starts(range(3)))
+    Path(embedded_log).chmod(mode)
+    if os.geteuid() == 0:
+        os.chown(embedded_log, 4321, 8765)
+    for to in place, place.with_name("second"):
+        await move(embedded_log, to, FAR_FUTURE)
+        both = (path.stat() for path in (Path(embedded_log), *files(to)))
+        log, archived = ((one.st_mode, one.st_uid, one.st_gid) for one in both)
+        assert archived == log
 
 
 async def test_publishing_again_finds_the_archived_events(log, place, tmp_path):

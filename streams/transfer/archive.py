@@ -92,7 +92,7 @@ async def _gather(
             moved.append(copy := replace(file, place=place))
             if not await asyncio.to_thread(places.is_whole, copy):
                 data = await asyncio.to_thread(places.fetch, file)
-                await asyncio.to_thread(places.store, copy, data)
+                await asyncio.to_thread(places.store, copy, data, log.address)
     if moved:
         await log.note(moved)
 
@@ -165,7 +165,7 @@ async def _commit(
         previous=last.sha256 if last else None,
         next_record=fingerprint(following),
     )
-    await asyncio.to_thread(places.store, file, data)
+    await asyncio.to_thread(places.store, file, data, log.address)
     await log.trim(file)
     return file
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Final
 
 from resledger.schemas.errors import BadInput, LedgerError
+from resledger.streams.log.address import Embedded, LogAddress
 from resledger.streams.log.archive.catalog import ArchiveFile
 from resledger.streams.util.disk import sync
 
@@ -83,7 +84,7 @@ def check_sizes(files: list[ArchiveFile]) -> None:
             fetch(file)  # Which says what is wrong.
 
 
-def store(file: ArchiveFile, data: bytes) -> None:
+def store(file: ArchiveFile, data: bytes, log: LogAddress) -> None:
     """Write a file durably, so that it appears whole or not at all, and read it back."""
     with _explained(f"cannot write {file}"):
         if file.place.startswith(_S3):
@@ -91,7 +92,9 @@ def store(file: ArchiveFile, data: bytes) -> None:
             with system.open_output_stream(f"{root}/{file.name}", compression=None) as stream:
                 stream.write(data)
         else:
-            _store_on_disk(Path(str(file)), data)
+            _store_on_disk(
+                Path(str(file)), data, log.path.stat() if isinstance(log, Embedded) else None
+            )
     if not is_whole(file):
         raise ArchiveError(f"{file} cannot be read back as it was written, so the log is unchanged")
 
@@ -103,15 +106,18 @@ def remove_drafts(place: str, folder: str) -> None:
             draft.unlink(missing_ok=True)
 
 
-def _store_on_disk(path: Path, data: bytes) -> None:
+def _store_on_disk(path: Path, data: bytes, like: os.stat_result | None) -> None:
     folder, place, parent = path.parents[:3]
     place.mkdir(exist_ok=True)
     folder.mkdir(exist_ok=True)
     draft = folder / f"{uuid.uuid4().hex}{_DRAFT}"
     try:
         while True:
+            draft.touch(0o600 if like else 0o666)
             draft.write_bytes(data)
             with suppress(FileNotFoundError):
+                if like:
+                    _give_access(draft, like)
                 sync(draft)
                 draft.replace(path)
                 break
@@ -121,6 +127,14 @@ def _store_on_disk(path: Path, data: bytes) -> None:
     sync(place)
     with suppress(PermissionError):  # One that we may not list is not ours, and has long existed.
         sync(parent)
+
+
+def _give_access(path: Path, like: os.stat_result) -> None:
+    """To those who may read the embedded log and no others, even if root's cron archives it."""
+    with suppress(PermissionError):
+        os.chown(path, like.st_uid if os.geteuid() == 0 else -1, like.st_gid)
+    with suppress(PermissionError):  # Some mounts fix the mode of all their files.
+        path.chmod(like.st_mode & 0o666)
 
 
 @cache
