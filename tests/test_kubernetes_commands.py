@@ -47,6 +47,9 @@ FORMS = {
     "json": lambda nodes: json.dumps(
         {"ts": AT / 1000, "msg": "Dump of cached NodeInfo", "nodes": nodes}, separators=",:"
     ),
+    "json that a log shipper wrote again": lambda nodes: (
+        f'{{"msg": "Dump of cached NodeInfo", "nodes": {json.dumps(nodes)}, "ts": {AT / 1000:.9e}}}'
+    ),
     "stamped in another zone": lambda nodes: "".join(
         f"{rfc3339(AT)} stderr F {line}\r\n"
         for line in as_text(nodes, AT + 7200 * SECOND).split("\n")
@@ -87,8 +90,9 @@ def test_only_nodes_that_can_be_compared_are_reported(imported, embedded_log, fo
         (as_text(entry("n1")).partition("name: p,")[0], "'n1' is cut short"),
         (as_text(entry("n1"), AT + 7200 * SECOND), "--zone"),
         (as_text(entry("n1")).partition("]")[2], "has no time"),
+        (as_text(entry("n1")).partition("\n")[0], "no node follows"),
     ],
-    ids=["none", "cut", "future", "undated"],
+    ids=["none", "cut", "future", "undated", "first line only"],
 )
 def test_a_file_that_cannot_be_used_is_refused(imported, text, cause):
     assert cause in imported(text, status=2).stderr

@@ -21,7 +21,7 @@ _OPENING: Final = "Dump of cached NodeInfo"
 _CLOSING: Final = "Dump of scheduling queue"
 # When the dump was written, from the best source that its first line has.
 _STAMP: Final = re.compile(r"\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-]\d\d:\d\d)")  # From --timestamps.
-_JSON_STAMP: Final = re.compile(r'"ts":(\d+(?:\.\d+)?)')  # In milliseconds.
+_JSON_STAMP: Final = re.compile(r'"ts": ?(\d+(?:\.\d+)?(?:[eE]\+?\d\d?)?)')  # In milliseconds.
 _KLOG_STAMP: Final = re.compile(r"\bI(\d{4} \d\d:\d\d:\d\d\.\d{6})")  # With no year or zone.
 _KLOG_TIME: Final = "%Y%m%d %H:%M:%S.%f"
 
@@ -56,7 +56,9 @@ def read_dumps(text: str, zone: tzinfo, now: Micros) -> list[Dump]:
         opening = before.rpartition("\n")[2] + piece.partition("\n")[0]
         body = piece.partition(_CLOSING)[0].replace("\\n", "\n")
         nodes = [_read_node(one) for one in body.split("Node name: ")[1:]]
-        dumps.append(Dump(_date(opening, zone, now), nodes))
+        dumps.append(Dump(at := _date(opening, zone, now), nodes))
+        if not nodes:
+            raise BadInput(f"no node follows the dump of {rfc3339(at)}: keep the log as it was")
     if not dumps:
         raise BadInput(f"no line says {_OPENING!r}: send kube-scheduler SIGUSR2, and save its log")
     return sorted(dumps, key=lambda dump: dump.at)
