@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from functools import wraps
-from typing import Any
+from typing import Any, Final
 
 import click
 
@@ -16,6 +16,15 @@ from resledger.streams.log.protocol import Storage
 from resledger.streams.util.tasks import race
 
 Follow = Callable[[Storage], Awaitable[None]]
+
+to_log_option: Final = click.option(
+    "--to",
+    "target",
+    required=True,
+    type=options.Parsed("log", parse_log),
+    envvar="RESLEDGER_TO",
+    help="The bridge's log: an embedded one (.db) or kafka://HOST:PORT/NAMESPACE.",
+)
 
 
 @click.group()
@@ -42,14 +51,7 @@ def run_bridge(name: str) -> Callable[[Callable[..., Follow]], click.Command]:
     """Makes `bridge NAME` of a function that takes its own options and gives what is to run."""
 
     def decorate(make: Callable[..., Follow]) -> click.Command:
-        @click.option(
-            "--to",
-            "target",
-            required=True,
-            type=options.Parsed("log", parse_log),
-            envvar="RESLEDGER_TO",
-            help="An embedded log (.db) or kafka://HOST:PORT/NAMESPACE.",
-        )
+        @to_log_option
         @click.option(
             "--serve", "serves", is_flag=True, help="Also run a stream worker and its page."
         )

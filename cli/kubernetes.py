@@ -11,7 +11,7 @@ from typing import Any, Final
 import click
 
 from resledger.cli import options
-from resledger.cli.bridge import Follow, run_bridge
+from resledger.cli.bridge import Follow, run_bridge, to_log_option
 from resledger.cli.publish import write
 from resledger.schemas.errors import LedgerError
 from resledger.schemas.events import PoolReported, ReportWithheld
@@ -19,7 +19,7 @@ from resledger.schemas.times import SECOND, now
 from resledger.streams.bridges.kubernetes.cache_dump import Dump, read_dumps, reports
 from resledger.streams.bridges.kubernetes.contact import told_after
 from resledger.streams.bridges.saved_text import reading
-from resledger.streams.log.address import LogAddress, parse_log
+from resledger.streams.log.address import LogAddress
 from resledger.streams.log.open import open_storage
 
 # After an outage, Kubernetes' controllers wait up to a minute before they list again.
@@ -68,14 +68,7 @@ def bridge_kubernetes(
 
 @click.command("kubernetes")
 @click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
-@click.option(
-    "--to",
-    "target",
-    required=True,
-    type=options.Parsed("log", parse_log),
-    envvar="RESLEDGER_TO",
-    help="The log that the bridge is writing to.",
-)
+@to_log_option
 @options.zone_option("The zone of the scheduler's clock.  [default: UTC]", "UTC")
 @_lag_option
 def import_kubernetes(file: Path, target: LogAddress, zone: tzinfo, lag: float) -> None:
