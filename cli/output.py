@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from decimal import Decimal
+from numbers import Number
 from typing import Any, Final
 
 import msgspec
@@ -55,8 +56,8 @@ def print_csv(names: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
     columns: list[tuple[str, str | None]] = []
     for name in names:
         cells = [record[name] for record in records if isinstance(record[name], Mapping)]
-        amounts_only = all(isinstance(n, int | Decimal) for cell in cells for n in cell.values())
-        found = {resource for cell in cells for resource in cell} if amounts_only else ()
+        numeric = all(isinstance(n, Number) for cell in cells for n in cell.values())
+        found = {resource for cell in cells for resource in cell} if numeric else ()
         columns += [(name, resource) for resource in sorted(found)] or [(name, None)]
     writer = csv.writer(sys.stdout)
     writer.writerow(printable(".".join(filter(None, column))) for column in columns)

@@ -1,5 +1,6 @@
 """Fractions add up exactly, print as they were meant, and leave no drift as residue."""
 
+import csv
 import json
 import re
 from decimal import Decimal, localcontext
@@ -197,6 +198,8 @@ async def test_commands_files_and_the_service_show_fractions(tmp_path):
     run("publish", "--from", tmp_path / "copy.avro", "--to", copy := tmp_path / "copy.jsonl")
     assert '"reserved":{"cpu":0.1,"gpu":0.5,"mem":1073741824}' in copy.read_text()
     assert ",0.3,0.5,1073741824," in run("pools", "--from", copy, "--format", "csv").stdout
+    shares = run("utilization", "--from", log, "--until", 10, "--format", "csv").stdout
+    assert next(csv.DictReader(shares.splitlines()))["share.gpu"] == "0.45"
     explained = run("explain", "n1", "--from", log).stdout
     assert "off by up to cpu +0.137" in explained
     assert re.search(r"0\.3 +0\.437 +\+0\.137 +pool_reported", explained)
