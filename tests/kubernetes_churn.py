@@ -1,17 +1,18 @@
 """Pods that come and go on a real control plane, through outages, with the answers known."""
 
+import json
 import signal
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from decimal import Decimal
 from random import Random
 
-from resledger.schemas.times import micros, rfc3339
+from resledger.schemas.times import SECOND, micros, now, rfc3339
 
 from control_plane import collection_of, container, named, node, pod, quota, until
-from support import ask
+from support import ask, run
 
 MI = 2**20
 NAMESPACES = "physics", "biology", "art"
@@ -36,18 +37,17 @@ SHAPES = [
         {"cpu": "0.75", "mem": 71 * MI},
     ),
 ]
-_LATENCY = 1  # The most by which the bridge may see the average pod late, in seconds.
+_LATENCY = 5 * SECOND  # The most by which a busy machine may delay the bridge.
 
 
 @dataclass
 class Life:
     thing: dict
     held: dict
-    asked: float
     node: str = ""
-    bound: float = 0  # It was by then.
-    ending: float = 0  # It had not ended before then.
-    ended: float = 0
+    bound_at: int = 0  # Both are in whole seconds, as Kubernetes has them.
+    ended_at: int = 0
+    vanished: bool = False  # It was deleted while the bridge was down.
 
 
 class Churn:
@@ -68,7 +68,7 @@ class Churn:
             spec = spec | ({"activeDeadlineSeconds": 9999} if number % 2 else {})
             thing = pod(f"p{number}", self.random.choice(NAMESPACES), *containers, **spec)
             held = {name: Decimal(amount) for name, amount in held.items()} | {"pods": 1}
-            lives.append(Life(thing, held, time.time()))
+            lives.append(Life(thing, held))
         with ThreadPoolExecutor(4) as threads:
             list(threads.map(self._create, lives))
         self.lives += lives
@@ -81,22 +81,27 @@ class Churn:
 
     def _all_bound(self):
         pods = self.plane.items("pods", fieldSelector="status.phase=Pending")
-        nodes = {one["metadata"]["name"]: one["spec"].get("nodeName") for one in pods}
+        bound = {one["metadata"]["name"]: one for one in pods if one["spec"].get("nodeName")}
         for life in self.running:
-            if not life.node:
-                life.node, life.bound = nodes[life.thing["metadata"]["name"]], time.time()
+            if one := bound.get(life.thing["metadata"]["name"]):
+                [binding] = one["status"]["conditions"]
+                life.node = one["spec"]["nodeName"]
+                life.bound_at = micros(binding["lastTransitionTime"])
         return all(life.node for life in self.running)
 
-    def end_some(self, since=None):
-        """`since` is when the bridge stopped, if it has."""
+    def end_some(self, watched=True):
         for number in range(self.batch):
             life = self.running.pop(self.random.randrange(len(self.running)))
-            life.ending = since or time.time()
+            life.ended_at = now() // SECOND * SECOND
             if number % 3:
-                self.plane.patch(life.thing, "status", status={"phase": "Succeeded"})
-            life.ended = time.time()
+                state = {"terminated": {"exitCode": 0, "finishedAt": rfc3339(life.ended_at)}}
+                containers = life.thing["spec"]["containers"]
+                statuses = [{"name": one["name"], "state": state} for one in containers]
+                status = {"phase": "Succeeded", "containerStatuses": statuses}
+                self.plane.patch(life.thing, "status", status=status)
             if number % 3 < 2:
                 self.plane.delete(life.thing)
+                life.vanished = not watched
 
     def turn(self, times):
         for _ in range(times):
@@ -110,9 +115,11 @@ class Churn:
             self.start_some()
             self.start_some()
             self.turn(turns)
+            until(lambda: self.in_ledger() == self.on_nodes())
             bridge.kill()
-        self.end_some(since=time.time() - 1)
+        killed_at = now()
         self.start_some()
+        self.end_some(watched=False)
         with plane.bridge(self.log, "--poll-every", 1):
             controller = plane.processes["kube-controller-manager"]
             controller.send_signal(signal.SIGSTOP)  # A controller that lags, within reason.
@@ -133,7 +140,7 @@ class Churn:
             return {
                 "pods": len(self.lives),
                 "reports compared": audit["reports_compared"],
-                "CPU-seconds (least, billed, most)": self._check_usage(),
+                "CPU-seconds (billed, by the pods' own times)": self._check_usage(killed_at),
                 "seconds to find the leak": self._find_leak(),
             }
 
@@ -167,22 +174,36 @@ class Churn:
         until(all_agree)
         time.sleep(6)  # After a moment's agreement, the pods that have gone excuse nothing.
 
-    def _check_usage(self):
-        now, bounds = time.time() - 2, {}
-        rows = ask("usage", self.log, "--by", "account", "--until", rfc3339(micros(now)))
-        assert sorted(row["account"] for row in rows) == sorted(NAMESPACES)
-        for row in rows:
-            assert row["reserved_seconds"].keys() == {"cpu", "mem", "pods", *GPU}  # No quota's.
-            least = most = 0
-            for life in self.lives:
-                if life.thing["metadata"]["namespace"] == row["account"]:
-                    cpus = float(life.held["cpu"])
-                    least += cpus * (min(life.ending or now, now) - life.bound - _LATENCY)
-                    most += cpus * (min(life.ended or now, now) - life.asked + _LATENCY)
-            billed = float(row["reserved_seconds"]["cpu"])
-            assert least <= billed <= most
-            bounds[row["account"]] = round(least), round(billed), round(most)
-        return bounds
+    def _check_usage(self, killed_at):
+        """Each pod has one run, at its own times, and usage is exactly the sum of those."""
+        end = now() - 2 * SECOND
+        rows = ask("runs", self.log)
+        runs = {row["alias"]: row for row in rows}
+        assert len(runs) == len(rows)
+        billed, own = defaultdict(Counter), Counter()
+        for life in self.lives:
+            account = life.thing["metadata"]["namespace"]
+            ended_at = killed_at if life.vanished else life.ended_at or end
+            row = runs.pop(f"{account}/{life.thing['metadata']['name']}", None)
+            if row is None:  # It came unseen, and left no trace of having run.
+                assert life.bound_at > killed_at - _LATENCY, life
+                assert ended_at <= max(killed_at, life.bound_at), life
+                continue
+            began, ended = micros(row["started_at"]), micros(row["ended_at"] or rfc3339(end))
+            assert 0 <= began - life.bound_at < _LATENCY, (life, row)
+            off = ended_at - ended if life.vanished else ended - ended_at
+            assert 0 <= off < _LATENCY, (life, row)
+            billed[account].update({name: n * (ended - began) for name, n in life.held.items()})
+            own[account] += life.held["cpu"] * (ended_at - life.bound_at)
+        assert not runs
+        asked = "usage", "--from", self.log, "--until", rfc3339(end), "--format", "json"
+        assert billed == {
+            row["account"]: {name: n * SECOND for name, n in row["reserved_seconds"].items()}
+            for row in json.loads(run(*asked).stdout, parse_float=Decimal)
+        }
+        return {
+            name: (round(billed[name]["cpu"] / SECOND), round(own[name] / SECOND)) for name in own
+        }
 
     def _find_leak(self):
         """Admission charges a create that storage then refuses, and nothing gives that back."""
