@@ -1,5 +1,6 @@
 """What the Kubernetes bridge makes of lag, gaps and odd objects, on a clock that the test moves."""
 
+import pickle
 from decimal import Decimal
 from random import Random
 
@@ -174,6 +175,18 @@ def test_a_pod_that_outstays_its_grace_may_count_until_the_controller_next_passe
     story.charge(2)
     story.wait(45)
     assert story.peaks() == [2]
+
+
+def test_a_quota_with_no_figure_to_compare_does_not_keep_every_pod_that_it_had():
+    story, sizes = Story(), []
+    story.cluster.policy.claimed = {"cpu"}
+    for number in range(400):
+        story.set(a_pod(f"p{number}"))
+        story.delete(f"p{number}")
+        story.wait(1)
+        if number in (100, 399):
+            sizes.append(len(pickle.dumps(story.cluster)))
+    assert sizes[1] < 1.1 * sizes[0]
 
 
 def test_a_gap_is_dated_by_the_pods_and_never_billed_on_a_guess():

@@ -44,6 +44,7 @@ class Lag:
         self._out_since: int | None = None
 
     def note(self, at: int, before: Millis, after: Millis) -> None:
+        self._expire(at)  # A quota with no figure is never asked about.
         if rise := excess(after, before):
             self._charged.append((at, rise))
         if fall := excess(before, after):
@@ -57,8 +58,7 @@ class Lag:
     def stands(self, at: int, difference: Millis) -> bool:
         """Whether timing cannot explain it. This is to be asked about once a second."""
         lately = at - MOMENT
-        _forget(self._charged, at - self._longest)
-        _forget(self._released, at - self._longest)
+        self._expire(at)
         if not any(difference.values()):
             self._agreed_since, self._out_since = self._agreed_since or at, None
             if self._agreed_since <= lately:
@@ -71,6 +71,10 @@ class Lag:
         in_range = all(-low.get(key, 0) <= by <= high.get(key, 0) for key, by in difference.items())
         self._agreed_since, self._out_since = None, None if in_range else self._out_since or at
         return self._out_since is not None and self._out_since <= lately
+
+    def _expire(self, at: int) -> None:
+        _forget(self._charged, at - self._longest)
+        _forget(self._released, at - self._longest)
 
 
 def _forget(changes: _Changes, until: int) -> None:
