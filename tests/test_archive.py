@@ -22,6 +22,7 @@ from resledger.streams import Producer
 from resledger.streams.history.folder import history_root
 from resledger.streams.log import schema_registry
 from resledger.streams.log.address import parse_log
+from resledger.streams.log.archive.places import parse_place
 from resledger.streams.log.open import open_log
 
 from archives import FAR_FUTURE, append, files, first_live, move, publish, read, records, starts
@@ -253,7 +254,6 @@ async def test_publishing_again_finds_the_archived_events(log, place, tmp_path):
 @pytest.mark.parametrize(
     ("to", "words"),
     [
-        ("s3://key:hunter2@bucket/x", "cannot hold credentials"),
         ("s3://bucket/x?secret_key=hunter2", "cannot hold credentials"),
         ("s3:/bucket", "is not a folder or s3://"),
         ("s3://bucket/../x", "is not a folder or s3://"),
@@ -264,10 +264,15 @@ async def test_publishing_again_finds_the_archived_events(log, place, tmp_path):
         (__file__, "is a file"),
     ],
 )
-def test_a_bad_place_is_refused(to, words, tmp_path):
-    arguments = "--from", "ledger.db", "--to", to, "--before", 1
-    said = run("archive", *arguments, status=2, cwd=tmp_path).stderr
-    assert words in said
+def test_a_bad_place_is_refused(to, words):
+    with pytest.raises(BadInput, match=words):
+        parse_place(to)
+
+
+def test_a_secret_in_a_place_is_not_printed(embedded_log):
+    arguments = "--from", embedded_log, "--to", "s3://key:hunter2@bucket/x", "--before", 1
+    said = run("archive", *arguments, status=2).stderr
+    assert "cannot hold credentials" in said
     assert "hunter2" not in said
 
 
