@@ -49,6 +49,7 @@ def as_a_spreadsheet_saves_it(delimiter):
         ("\n".join("|".join(reversed(line.split("|"))) for line in DUMP.splitlines()), None),
         (DUMP.replace("|a|", "|a|b\nc|"), None),
         (DUMP + DUMP, None),
+        (f"[root@login ~]# sacct -P\n{DUMP}", None),
         ("\n".join(sorted(DUMP.splitlines())), None),
         (DUMP.replace("JobID|", "Job ID|").replace("NodeList", "node_list"), None),
         (DUMP.replace("2026-03-01T", "2026/03/01 "), None),
@@ -305,3 +306,9 @@ def test_a_running_job_is_an_estimate_up_to_the_time_of_the_dump(embedded_log):
     imported(embedded_log, f"{HEADER}\n{ROWS[3]}")
     (bio,) = ask("usage", embedded_log)
     assert bio["reserved_seconds"]["cpu"] == bio["estimated_seconds"]["cpu"] == 1800
+
+
+def test_json_under_the_command_that_printed_it():
+    text = (CAPTURES / "dumps" / "one-job.sacct.json").read_text()
+    titled = read_dump(f"[ann@login ~]$ sacct --json\n\n{text}", None, None, UTC)
+    assert titled.runs == read_dump(text, None, None, UTC).runs != []

@@ -20,17 +20,19 @@ from resledger.streams.bridges.slurm.model import (
 from resledger.streams.bridges.slurm.spelling import licenses_in, names, optional, tres_in
 
 MISSHAPEN: Final = (LookupError, TypeError, ValueError, AttributeError, BadInput)
+# A prompt or a title may stand above the JSON.
+_TITLE: Final = re.compile(r'(?:[^\n|=]*\n){0,5}?\s*(?=\{\s*["}]|\[\s*[]{])')
 _UNSET: Final = 0xFFFE  # Slurm's NO_VAL16.
 _THREADS: Final = 0x8000  # The bit of core_spec that makes it a thread_spec.
 
 
 def is_json(text: str) -> bool:
-    return text.lstrip()[:1] in ("{", "[")
+    return bool(_TITLE.match(text))
 
 
 def listed(text: str, what: str, command: str) -> list[Any]:
     try:
-        answer = msgspec.json.decode(text)
+        answer = msgspec.json.decode(text[title.end() :] if (title := _TITLE.match(text)) else text)
     except (msgspec.DecodeError, RecursionError) as error:
         raise BadInput(f"the JSON is damaged: {error}") from None
     # With the controller down, the commands exit 0 with an empty list and say so only here.

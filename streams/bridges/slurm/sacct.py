@@ -135,7 +135,7 @@ def _json_row(job: Any) -> Row:
     return {
         "jobidraw": str(job["job_id"]),
         "jobid": json_reader.alias(*parts) or "",
-        **{name: str(job.get(name) or "") for name in Labels._fields},
+        **{name: str(job.get(name) or "").strip() for name in Labels._fields},
         "state": next((one for one in ("RESIZING", "REQUEUED") if one in states), states[0]),
         **{name: str(json_reader.number(times[name])) for name in ("start", "end")},
         "elapsedraw": str(json_reader.number(times["elapsed"])) if "elapsed" in times else "",
