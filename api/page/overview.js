@@ -71,7 +71,9 @@ const order = new Intl.Collator("en", { numeric: true }).compare;
 // Those that drift come first.
 function counterTable(pools, drifting) {
   const rows = pools
-    .toSorted((a, b) => drifting.has(b.worker) - drifting.has(a.worker) || order(a.worker, b.worker))
+    .toSorted(
+      (a, b) => drifting.has(b.worker) - drifting.has(a.worker) || order(a.worker, b.worker),
+    )
     .slice(0, COUNTERS_SHOWN)
     .map(({ worker, kind, status, in_use, capacity }) => [
       make("a", { href: address({ worker }) }, worker),

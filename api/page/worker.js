@@ -50,7 +50,8 @@ export function worker(main, view) {
         amounts(job.reserved),
         amounts(job.usage),
       ]);
-    const [kind, limits] = pool.kind === "machine" ? ["", "Capacity"] : [` (${pool.kind})`, "Limits"];
+    const [kind, limits] =
+      pool.kind === "machine" ? ["", "Capacity"] : [` (${pool.kind})`, "Limits"];
     main.replaceChildren(
       make("h2", {}, `${pool.worker}${kind}: ${pool.status}`),
       make("p", {}, `In use: ${amounts(pool.in_use)}. ${limits}: ${amounts(pool.capacity)}.`),
