@@ -40,7 +40,7 @@ def say_if_unknown(what: str, asked: Collection[Any], known: Iterable[Any], wher
     names = sorted({str(one) for one in known if one is not None})
     if not {str(one) for one in asked}.isdisjoint(names):
         return
-    shown = hosts.collect([str(one) for one in asked if not re.search(r"[[,]", str(one))])
+    shown = hosts.collect([str(one) for one in asked if not re.search(r"[,\[]", str(one))])
     shown = shown or str(next(iter(asked)))
     lowered = {name.lower(): name for name in names}
     if nearest := difflib.get_close_matches(shown[:60].lower(), lowered, n=1, cutoff=0.7):

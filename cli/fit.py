@@ -14,7 +14,7 @@ from resledger.schemas.amounts import Amount
 from resledger.schemas.errors import BadInput
 from resledger.schemas.rows import FitRow
 from resledger.schemas.times import now
-from resledger.schemas.typed_times import parse_duration
+from resledger.schemas.typed_times import UNLIMITED_SECONDS, parse_duration
 from resledger.streams.log.address import Address
 from resledger.streams.replay.replay import Moment
 
@@ -31,6 +31,10 @@ def _need(text: str) -> dict[str, Amount]:
     return need
 
 
+def _time_limit(text: str) -> int:
+    return UNLIMITED_SECONDS if text.upper() in ("UNLIMITED", "INFINITE") else parse_duration(text)
+
+
 @click.command()
 @query_source
 @click.option("--account", required=True)
@@ -41,7 +45,7 @@ def _need(text: str) -> dict[str, Amount]:
 @click.option(
     "--time",
     "seconds",
-    type=options.Parsed("limit", parse_duration),
+    type=options.Parsed("limit", _time_limit),
     help="The job's time limit, as in sbatch.  [default: the partition's]",
 )
 @options.moment_options

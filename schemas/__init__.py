@@ -4,6 +4,7 @@ from resledger.schemas.avro import decode, encode
 from resledger.schemas.errors import BadInput, BufferFull, InvalidEvent, LedgerError, Unavailable
 from resledger.schemas.events import (
     AccountDefined,
+    AccountingRead,
     Event,
     JobAccounted,
     JobFinished,
@@ -31,6 +32,7 @@ from resledger.schemas.times import Micros, micros, now
 
 __all__ = [
     "AccountDefined",
+    "AccountingRead",
     "BadInput",
     "BufferFull",
     "Event",

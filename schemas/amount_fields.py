@@ -37,7 +37,7 @@ def _sampled(resource: str, value: object) -> Amount:
 Reader = Callable[[str, Any], Any]  # Of a resource and a value.
 
 AMOUNT_FIELDS: Final[Mapping[str, Reader]] = {
-    **dict.fromkeys(("capacity", "reserved", "billed", "amounts"), _held),
+    **dict.fromkeys(("capacity", "reserved", "billed", "amounts", "max_amounts"), _held),
     "in_use": _reported,
     "usage": _sampled,
 }

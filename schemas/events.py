@@ -153,6 +153,8 @@ class PartitionDefined(_Event, frozen=True, tag="partition_defined"):
     state: Name | None = None
     default_seconds: Whole | None = None
     max_seconds: Whole | None = None
+    max_amounts: Amounts | None = None
+    spares_running: bool = False
 
 
 class PartitionRemoved(_Event, frozen=True, tag="partition_removed"):
@@ -174,6 +176,7 @@ class ReservationDefined(_Event, frozen=True, tag="reservation_defined"):
     devices: Devices | None = None
     denied_accounts: tuple[Name, ...] | None = None
     parts: tuple[ReservedPart, ...] | None = None
+    spares_running: bool = False
 
 
 class ReservationRemoved(_Event, frozen=True, tag="reservation_removed"):
@@ -186,6 +189,10 @@ class AccountDefined(_Event, frozen=True, tag="account_defined"):
 
 
 class SchedulerStarted(_Event, frozen=True, tag="scheduler_started"):
+    pass
+
+
+class AccountingRead(_Event, frozen=True, tag="accounting_read"):
     pass
 
 
@@ -213,6 +220,7 @@ TopologyEvent = (
     | AccountDefined
     | SchedulerStarted
     | WorkersOrdered
+    | AccountingRead
 )
 Event = WorkerEvent | Round | TopologyEvent
 

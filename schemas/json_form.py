@@ -34,7 +34,10 @@ _LISTS_OF_RECORDS: Final[Mapping[str, type[msgspec.Struct]]] = {
 }
 # Left out of the JSON, like a null.
 _DEFAULTS: Final = {
-    **dict.fromkeys(("suspended", "double_booked", "estimated", "continued", "in_order"), False),
+    **dict.fromkeys(
+        ("suspended", "double_booked", "estimated", "continued", "in_order", "spares_running"),
+        False,
+    ),
     "kind": "machine",
 }
 

@@ -9,6 +9,8 @@ from warnings import catch_warnings
 from resledger.schemas.errors import BadInput
 from resledger.schemas.times import Micros, micros
 
+UNLIMITED_SECONDS: Final = 365 * 86400  # How long Slurm expects a job with no time limit to run.
+
 _UNITS: Final = {"seconds": 1, "minutes": 60, "hours": 3600, "days": 86400, "weeks": 604800}
 _LENGTH: Final = r"(\d{1,9}(?:\.\d{1,9})?) *([a-z]*)"
 _RELATIVE: Final = re.compile(rf"(?:now *)?([-+]) *{_LENGTH}|{_LENGTH}(?: +ago)?")

@@ -12,7 +12,7 @@ import pytest
 from resledger.projections.history.usage import USAGE
 from resledger.schemas import to_json
 from resledger.streams import Producer
-from resledger.streams.bridges.slurm.sacct import read_runs
+from resledger.streams.bridges.slurm.sacct import read_dump
 from resledger.streams.bridges.slurm.sacct_import import ImportPlanner
 from resledger.streams.log.address import parse_log
 from resledger.streams.log.open import open_log
@@ -250,7 +250,7 @@ DUMP = """JobIDRaw|Account|Start|End|NodeList|AllocTRES
 
 @pytest.mark.parametrize("seed", range(40))
 def test_an_import_that_is_cut_short_twice_ends_as_a_clean_one(seed):
-    runs, random = read_runs(DUMP, None, None, UTC)[0], Random(seed)
+    runs, random = read_dump(DUMP, None, None, UTC).runs, Random(seed)
 
     def planned(log):
         planner = ImportPlanner(runs)

@@ -312,3 +312,32 @@ def test_json_under_the_command_that_printed_it():
     text = (CAPTURES / "dumps" / "one-job.sacct.json").read_text()
     titled = read_dump(f"[ann@login ~]$ sacct --json\n\n{text}", None, None, UTC)
     assert titled.runs == read_dump(text, None, None, UTC).runs != []
+
+
+def test_pieces_that_overlap_are_billed_as_one(embedded_log):
+    for hours in (0, 2), (1, 4):
+        imported(embedded_log, f"{HEADER}\n{row(8, *hours)}")
+    assert cpu_seconds(embedded_log) == {"ml": 2 * 4 * 3600}
+
+
+def test_a_poorer_dump_adds_its_labels_and_takes_nothing_away(embedded_log):
+    imported(
+        embedded_log, "JobID|Start|End|Elapsed|NodeList|AllocTRES\n1|100|200|0:40|n1|cpu=2,mem=1M"
+    )
+    imported(embedded_log, "JobID|QOS|Start|End|NodeList|NCPUS\n1|high|100|200|n1|2")
+    (row,) = ask("usage", embedded_log, "--by", "qos")
+    assert (row["qos"], row["reserved_seconds"]) == ("high", {"cpu": 80, "mem": 40 * MIB})
+
+
+def test_the_same_runs_in_another_zone_are_refused(embedded_log):
+    dumps = [
+        "\n".join([HEADER, *(row(id_, *hours) for id_ in (7, 8, 9))]) for hours in ((1, 2), (4, 5))
+    ]
+    imported(embedded_log, dumps[0])
+    assert "shifted by -3 h" in imported(embedded_log, dumps[1], status=2)
+
+
+def test_two_clusters_runs_are_not_taken_for_one():
+    text = "JobID|Cluster|Start|End|NodeList|NCPUS\n1|a|100|200|n1|2\n1|b|100|300|n1|2"
+    with pytest.raises(BadInput, match="two clusters"):
+        read_dump(text, None, None, UTC)

@@ -4,6 +4,7 @@ import re
 import subprocess
 import time
 import urllib.request
+from collections import Counter
 from datetime import datetime
 from functools import partial
 from pathlib import Path
@@ -99,6 +100,10 @@ def test_a_requeued_job_has_two_runs_and_none_during_its_epilog(cluster, embedde
 def test_lost_cores_are_reported_with_the_job_whose_end_lost_them(cluster, embedded_log):
     log, whole_node = embedded_log, ["-p", "gpu", "-n8", "--mem=1000"]
     with bridged(log):
+        dropped = cluster.start(*whole_node)  # Slurm will date its end at its suspension.
+        shell("scontrol", "suspend", dropped)
+        time.sleep(3)
+        shell("scancel", dropped)
         first = cluster.start(*whole_node)
         shell("scontrol", "suspend", first)
         second = cluster.start(*whole_node)
@@ -159,6 +164,46 @@ def test_lost_cores_are_found_though_the_queue_refills_them_between_polls(cluste
     shell("scontrol", "reconfigure")
 
 
+def test_imports_and_restarts_neither_lose_a_run_nor_bill_one_twice(
+    cluster, embedded_log, tmp_path
+):
+    log, poll = embedded_log, ("bridge", "slurm", "--to", embedded_log, "--polls", 1)
+    gpus = cluster.start("-p", "gpu", "--gres=gpu:a100:2")  # This site accounts for no types.
+    run(*poll)
+    unseen = cluster.submit("-w", "cpu1", script="sleep 1")
+    ended = cluster.submit("-w", "cpu1", "-a", "1-2", script="sleep 2")
+    running = cluster.submit("-w", "cpu2", "-a", "1-2")
+    shell("scancel", gpus)
+    until(lambda: len(shell("squeue", "-h").splitlines()) == 2)
+    dump = (
+        "sacct",
+        "-XP",
+        "-j",
+        f"{ended},{running}",
+        "-o",
+        "JobID,Start,End,Elapsed,NodeList,AllocTRES",
+    )
+    until(lambda: shell(*dump).count("Unknown") == 2)
+    (tmp_path / "dump").write_text(shell(*dump))
+    run("import", "sacct", tmp_path / "dump", "--to", log)
+    run(*poll)
+    cluster.empty()
+    ours = [gpus, unseen, ended, running]
+
+    def is_billed():
+        run(*poll)
+        rows = ask("usage", log, "--by", "worker", *(f"--job={one}" for one in ours))
+        return not any(row["estimated_seconds"] for row in rows) and rows
+
+    billed = Counter()
+    for row in until(is_billed):
+        billed.update(row["reserved_seconds"])
+    seconds = {one: shell("sacct", "-XnP", "-j", one, "-o", "ElapsedRaw").split() for one in ours}
+    assert billed["cpu"] == sum(int(n) for some in seconds.values() for n in some)
+    assert billed["gpu:a100"] == 2 * int(*seconds[gpus])
+    assert_no_alarm(log)
+
+
 def has_started(job):
     """Once the scheduler has looked at it."""
     state, reason = shell("squeue", "-h", "-j", job, "-o", "%T|%r").split("|")
@@ -173,7 +218,7 @@ def test_fit_agrees_with_slurm(cluster, embedded_log):
         ("draining", "State=DRAIN"),
         ("denying", "DenyAccounts=biology"),
         ("nested", "AllowAccounts=science"),
-        ("brief", "MaxTime=10"),
+        ("brief", "MaxTime=10", "MaxCPUsPerNode=4"),
     ):
         shell("scontrol", "create", f"PartitionName={name}", "Nodes=cpu1", *rules)
     for name, *rules in (
@@ -189,6 +234,8 @@ def test_fit_agrees_with_slurm(cluster, embedded_log):
             for name in ("stopped", "draining", "denying", "nested")
             for account in ("physics", "biology")
         ),
+        ("biology", "cpu1", "-p", "brief", "-c", "5"),
+        ("physics", "smt1", "-p", "batch", "-c", "8"),
         *(("biology", "cpu1", "-p", "brief", "--time", limit) for limit in ("10", "11")),
         *(("biology", "gpu1", "-p", "gpu", "--gres", f"gpu:{kind}:1") for kind in ("a100", "v100")),
         *(("biology", "smt1", "-p", "batch", "-c", cpus) for cpus in ("4", "6")),
@@ -232,7 +279,7 @@ def test_one_command_serves_the_page(cluster, embedded_log):
 def test_the_timeline_of_a_cluster_that_grows_and_shrinks(cluster, embedded_log):
     log, before = embedded_log, cluster.conf.read_text()
     with bridged(log):
-        steady = cluster.start("-p", "gpu", "-A", "physics", "--gres=gpu:1")
+        steady = cluster.start("-p", "gpu", "--gres=gpu:1")
         reserve = "create", "reservation", "StartTime=now", "Duration=60", "Accounts=physics"
         shell("scontrol", *reserve, "ReservationName=whole", "Nodes=cpu2")
         shell("scontrol", *reserve, "ReservationName=cores", "Nodes=smt1", "CoreCnt=1")
@@ -263,7 +310,7 @@ def test_the_timeline_of_a_cluster_that_grows_and_shrinks(cluster, embedded_log)
             5,
         )
         held = {row["account"]: row["in_use"].get("gpu") for row in ask("accounts", log)}
-        assert held == {"admin": None, "owner": 3, "physics": 1}
+        assert held == {"admin": None, "owner": 3, "root": 1}
         assert jobs(log, steady)[0]["devices"]["gpu"] == ["0"]
         asked = "--account", "biology", "--partition", "batch", "--need", "cpu=8"
         assert [row["reason"] for row in ask("fit", log, *asked)] == [

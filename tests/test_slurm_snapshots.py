@@ -312,3 +312,13 @@ def test_a_node_that_is_powered_down_is_not_frozen(tmp_path):
             saved(tmp_path, nodes.replace("MIXED", f"{state}+CLOUD+POWERED_DOWN"), jobs)
         ).rows(POOLS)
         assert (pool.status, pool.reason) == wanted
+
+
+def test_a_held_job_that_is_preempted_is_not_taken_for_one_that_an_admin_suspended(tmp_path):
+    nodes, jobs = texts("preempt-suspend/1-preempted")
+    held = re.sub(
+        r"Priority=\d+( .*JobState=SUSPENDED Reason=)\w+", r"Priority=0\1JobHeldAdmin", jobs
+    )
+    ledger = folded(*[saved(tmp_path, nodes, held)] * 2)
+    assert ledger.rows(DRIFT) == []
+    assert ["held and suspended" in one for one in withheld(ledger).values()] == [True]

@@ -285,3 +285,44 @@ async def test_the_same_holds_growing_to_20_000_workers_under_load(kafka_log, wo
             assert (big.workers, big.free["gpu"]) == (grown + 1, grown + 4)
             size = grown
         assert len(await client.fit("x", "big", {"gpu": 1})) == 20_001
+
+
+def test_a_reservation_accuses_no_job_that_another_admits_or_that_it_spares():
+    def reserve(name, account, **more):
+        return event(
+            "reservation_defined",
+            10,
+            reservation=name,
+            workers=["n1"],
+            accounts=[account],
+            start=10,
+            end=99,
+            **more,
+        )
+
+    def start(at, account):
+        return event(
+            "job_started", at, job=f"{account}{at}", reserved={}, account=account, partition="p"
+        )
+
+    ledger = Ledger().fold(
+        [
+            event("worker_declared", 1, capacity={"cpu": 1}),
+            event(
+                "partition_defined",
+                10,
+                partition="p",
+                workers=["n1"],
+                denied_accounts=["art"],
+                spares_running=True,
+            ),
+            *(reserve(name, name, spares_running=True) for name in ("bio", "ml")),
+            *(
+                start(at, account)
+                for at, account in ((5, "art"), (20, "art"), (21, "bio"), (22, "ml"))
+            ),
+        ]
+    )
+    accused = {(row.kind, *row.jobs) for row in ledger.rows(FINDINGS)}
+    assert accused == {("account-not-admitted", "art20"), ("reserved-for-others", "art20")}
+    assert fits(ledger, "bio", "p", "cpu=1", 30) == {"n1": None}

@@ -11,6 +11,7 @@ from resledger.projections.fold.rules import Refusal
 from resledger.schemas import hosts
 from resledger.schemas.events import (
     AccountDefined,
+    AccountingRead,
     PartitionDefined,
     PartitionRemoved,
     ReservationDefined,
@@ -27,6 +28,8 @@ def subject(event: TopologyEvent) -> tuple[str, str]:
         return "reservation", event.reservation
     if isinstance(event, AccountDefined):
         return "account", event.account
+    if isinstance(event, AccountingRead):
+        return "scheduler", "accounting"
     return "scheduler", "workers" if isinstance(event, WorkersOrdered) else "controller"
 
 

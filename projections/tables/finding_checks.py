@@ -40,10 +40,11 @@ def conditions(
     found.extend(_over_capacity(pool, overloads))
     if worker.is_machine:  # A job's place is judged where it runs, and not again on each counter.
         found.extend(_not_admitted(worker, allowed))
-        for reservation in allowed.reservations(name):
-            found.extend(_intruders(worker, holders, reservation))
-            if reservation.name in reorderings:
-                found.extend(_hazard(worker, reservation, reorderings[reservation.name]))
+        reservations = allowed.reservations(name)
+    for reservation in reservations:
+        found.extend(_intruders(worker, holders, reservation, reservations))
+        if reservation.name in reorderings:
+            found.extend(_hazard(worker, reservation, reorderings[reservation.name]))
     found.extend(_resyncs(worker))
     found.extend(_freeze(worker))
     return found
@@ -105,12 +106,15 @@ def _over_capacity(pool: Pool, overloads: Mapping[str, LogPoint]) -> Iterator[Co
 
 def _not_admitted(worker: Worker, allowed: Admission) -> Iterator[Condition]:
     for name, job in worker.jobs.items():
-        if job.account and job.partition and not allowed.admits(job.partition, job.account):
+        accounts = allowed.restricted.get(job.partition or "")
+        if accounts and not accounts.tolerates(job):
             detail = f"partition {job.partition} does not admit account {job.account}"
             yield Condition("account-not-admitted", job.placed, [name], detail)
 
 
-def _intruders(worker: Worker, holders: Holders, reservation: Reservation) -> Iterator[Condition]:
+def _intruders(
+    worker: Worker, holders: Holders, reservation: Reservation, every: list[Reservation]
+) -> Iterator[Condition]:
     taken: dict[str, list[str]] = {}
     if reservation.whole:
         taken = {name: ["the worker"] for name in worker.jobs}
@@ -121,7 +125,9 @@ def _intruders(worker: Worker, holders: Holders, reservation: Reservation) -> It
                 taken.setdefault(name, []).append(f"{resource} {device}")
     for name, held in taken.items():
         job = worker.jobs[name]
-        if job.account is not None and not reservation.accounts.admits(job.account):
+        if not reservation.accounts.tolerates(job) and not reservation.is_overridden(
+            job.account, every
+        ):
             detail = (
                 f"reservation {reservation.name} holds {', '.join(held)}, not for {job.account}"
             )

@@ -77,9 +77,7 @@ def _scan(shard: Shard, query: Query[FitRow], topology: Topology) -> Iterator[Fi
             reservations = [
                 one
                 for one in allowed.reservations(name)
-                if one.start < at + max(1, seconds * SECOND)
-                and at < one.end
-                and not one.accounts.admits(request.account)
+                if one.start < at + max(1, seconds * SECOND) and at < one.end
             ]
             reasons = [*everywhere, *_obstacles(request, at, reservations, pool)]
             yield FitRow(name, not reasons, "; ".join(reasons) or None)
@@ -94,12 +92,21 @@ def _refusals(
         yield f"partition {request.partition} is {partition.state}"
     if (most := partition.max_seconds) is not None and (request.seconds or 0) > most:
         yield f"partition {request.partition} allows at most {duration(most)}"
+    for resource, limit in (partition.max_amounts or {}).items():
+        if request.need.get(resource, 0) > limit:
+            size = amount(resource, limit)
+            yield f"partition {request.partition} allows at most {resource} {size}"
 
 
-def _obstacles(
-    request: FitRequest, at: int, reservations: list[Reservation], pool: Pool
-) -> Iterator[str]:
-    worker, taken = pool.worker, pool.taken
+def _obstacles(request: FitRequest, at: int, met: list[Reservation], pool: Pool) -> Iterator[str]:
+    """`met` are the reservations that hold at some time in the job's run."""
+    worker, taken, account = pool.worker, pool.taken, request.account
+    own = [one for one in met if one.accounts.admits(account) and one.start <= at]
+    reservations = [
+        one
+        for one in met
+        if not one.accounts.admits(account) and not one.is_overridden(account, own)
+    ]
     if worker.status != "OK":
         yield f"it is {worker.status}" + (f" ({worker.reason})" if worker.reason else "")
     for one in reservations:
@@ -108,15 +115,22 @@ def _obstacles(
             yield f"reservation {one.name} holds it" + later * (one.start > at)
     for resource, needed in request.need.items():
         holding = [r for r in reservations if r.devices.get(resource) or r.unnamed.get(resource)]
-        named = [one.devices[resource].keys() for one in holding if resource in one.devices]
-        idle = _idle(worker, resource, named) * scale(resource)
-        idle += sum(_unused(worker, resource, one) for one in holding)
+        idle = _kept(worker, resource, holding)
         free = worker.offered.get(resource, 0) - taken.get(resource, 0) - idle
+        inside = [_kept(worker, resource, [one]) for one in own if one.is_part]
+        free = max([free - sum(inside), *(min(one, free) for one in inside)])
         wanted = fixed(resource, needed)
         if wanted and exceeds(worker, resource, wanted - may_be_rounded(resource, wanted), free):
             needs, has, kept = (amount(resource, exact(resource, n)) for n in (wanted, free, idle))
             held = f", and {kept} held by {', '.join(one.name for one in holding)}"
             yield f"{resource} needs {needs} and has {has} free" + held * bool(idle)
+
+
+def _kept(worker: Worker, resource: str, reservations: list[Reservation]) -> int:
+    """How much of what they hold is idle."""
+    named = [one.devices[resource].keys() for one in reservations if resource in one.devices]
+    unnamed = sum(_unused(worker, resource, one) for one in reservations)
+    return _idle(worker, resource, named) * scale(resource) + unnamed
 
 
 def _unused(worker: Worker, resource: str, reservation: Reservation) -> int:

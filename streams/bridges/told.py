@@ -56,7 +56,7 @@ class ToldWorker:
     jobs: dict[str, ListedJob] = field(default_factory=dict)
     # As the log stood when the bridge started.
     heard_at: int = NEVER
-    accounted_until: int = NEVER
+    reported_at: int = NEVER
 
     def declare(
         self, at: Micros, capacity: Amounts, devices: Devices | None = None, kind: Kind = "machine"
@@ -152,7 +152,8 @@ def _scan(shard: Shard, query: Query[_Recalled], topology: Topology) -> Iterator
     for name, pool in query.pools(shard):
         if (facts := pool.worker).listed:
             told = ToldWorker(name, None, (facts.status, facts.reason))
-            told.heard_at, told.accounted_until = facts.latest_at, facts.accounted_until
+            told.heard_at = facts.latest_at
+            told.reported_at = max(facts.reported_at.values(), default=NEVER)
             if facts.declared:
                 told.declared = pool_row(name, pool).capacity, facts.devices or None, facts.kind
             told.jobs = _jobs(shard, name, topology)

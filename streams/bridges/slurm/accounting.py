@@ -1,25 +1,30 @@
 """Following a live Slurm's accounting, so that each run is billed as Slurm bills it.
 
 It asks `sacct` for the runs that have ended since it last asked, and a while before, since records
-arrive late. Where it has got to is kept in the log itself: each worker knows the latest end among
-its records. So after an outage of the bridge or of slurmdbd it just goes on from there.
+arrive late. Now and then it notes in the log how far it has read. So after an outage of the bridge
+or of slurmdbd it goes on from there, and leaves out the records that the log has gained since.
 """
 
 import logging
+import re
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Collection, Iterator
+from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC
 from typing import Final
 
 from resledger.projections.fold.facts import NEVER
 from resledger.schemas.errors import BadInput
-from resledger.schemas.events import JobAccounted
+from resledger.schemas.events import AccountingRead, Event, JobAccounted, JobStarted, Resync
 from resledger.schemas.times import HOUR, SECOND, Micros, as_datetime
 from resledger.streams.bridges.slurm import commands, sacct, sacct_table
-from resledger.streams.bridges.slurm.records import AccountedRun, linked, records
-from resledger.streams.bridges.slurm.runs import SeenRun, run_at
-from resledger.streams.bridges.told import Told
+from resledger.streams.bridges.slurm.records import AccountedRun, beside, linked, records
+from resledger.streams.bridges.slurm.runs import SeenRun, SeenRuns, note_told, run_at
+from resledger.streams.log.protocol import Storage
+from resledger.streams.replay.reader import LogSource
+from resledger.streams.replay.replay import each_event, replay
 
 logger = logging.getLogger(__name__)
 
@@ -31,20 +36,33 @@ _REST: Final = 5  # After a failure, in multiples of the time that it took.
 
 
 class Accountant:
-    def __init__(self, told: Told, seen: dict[str, dict[int, SeenRun]]) -> None:
+    def __init__(self, read_until: int, seen: SeenRuns) -> None:
+        self._since, self._noted = read_until, NEVER
         self._seen = seen
-        workers = told.workers.values()
-        # A worker that no bridge declared comes from an import, which is whole as far as it goes.
-        self._floors = {
-            one.name: one.accounted_until if one.declared else one.heard_at for one in workers
-        }
-        accounted = max((one.accounted_until for one in workers), default=NEVER)
-        heard = max((one.heard_at for one in workers), default=NEVER)
-        # The last append may have reached only some workers.
-        self._since = heard if accounted == NEVER else accounted - _AT_A_TIME
-        self._published: dict[tuple[str, int, tuple[str, ...]], int] = {}  # With each one's end.
+        self._held: dict[tuple[str, str], list[JobAccounted]] = defaultdict(
+            list
+        )  # By node and job.
         self._retry_at = 0.0
         self._is_failing = False
+
+    async def recall(self, storage: Storage) -> None:
+        """The part of the log that has the runs which it will ask for again."""
+        log, since_ms = storage.log, max(0, self._since - 2 * _LATENESS) // 1000
+        starts = await log.appended_since(range(log.partitions), since_ms)
+        await replay(
+            LogSource(storage, await log.ends()).only(starts, starts), each_event(self._note)
+        )
+
+    def _note(self, partition: int, offset: int, event: Event) -> None:
+        if isinstance(event, JobAccounted) and event.end >= self._since - _LATENESS:
+            self._held[event.worker, event.job].append(event)
+        elif isinstance(event, JobAccounted):
+            self._seen.get(event.job, {}).pop(event.start, None)
+        elif isinstance(event, JobStarted):
+            note_told(self._seen, event.worker, event, event.at)
+        elif isinstance(event, Resync):
+            for job in event.jobs:
+                note_told(self._seen, event.worker, job, job.started_at)
 
     async def ends(self, jobs: Collection[str]) -> dict[tuple[str, str], list[int]]:
         """By node and job, when each of these jobs' runs left the node."""
@@ -61,39 +79,54 @@ class Accountant:
         if not everything and not self._is_failing and len(gone) == len(overdue):
             return
         until = at // SECOND * SECOND - SECOND  # No more can end within a second that is over.
-        self._since = until if self._since == NEVER else min(self._since, until)
+        is_whole, first = await _is_all_sent(), min(self._since, until)
         while True:
-            last = min(until, self._since + _AT_A_TIME)
-            if (runs := await self._ended(max(0, self._since - _LATENESS), last)) is None:
+            last = min(until, first + _AT_A_TIME)
+            if (runs := await self._ended(max(0, first - _LATENESS), last)) is None:
                 return
             yield list(self._records(runs, at))
-            self._since = last
+            self._since, first = last if is_whole else self._since, last
+            self._forget_held()
             if last == until:
                 break
         if everything and overdue:
             runs = await self._of_jobs(overdue) or []
             yield list(self._records([one for one in runs if self._run_of(one)], at))
-        self._forget_published()
+
+    def progress(self) -> list[Event]:
+        """To be published after the records."""
+        if self._since < self._noted + _LATENESS:
+            return []
+        self._noted = self._since
+        return [AccountingRead(Micros(self._since))]
 
     def _records(self, runs: list[AccountedRun], at: Micros) -> Iterator[JobAccounted]:
         for run in sorted(runs, key=lambda one: one.end or 0):
-            key, seen = (run.id, run.start, run.nodes), self._run_of(run)
-            if seen and run.end and run.state != "RESIZING":
+            if run.alias and self._is_known_as(run.alias, run):  # An import named it so.
+                run = replace(run, id=run.alias, alias=None)
+            if (seen := self._run_of(run)) and run.end and run.state != "RESIZING":
                 seen.is_recorded = True
-            if run.end is None or key in self._published:
+            held = [self._held[node, run.id] for node in run.nodes]
+            spans = ({(one.start, one.end) for one in some} for some in held)
+            if run.end is None or all((run.start, run.end) in some for some in spans):
                 continue
-            self._published[key] = run.end
             splits, pauses = ([seen.first, seen.last], seen.suspensions) if seen else ([], [])
-            for record in records(run, at, splits, pauses):
-                if run.end > self._floors.get(record.worker, NEVER):
-                    yield record
+            for record, some in zip(records(run, at, splits, pauses), held):
+                yield from beside(record, some)
+                some.append(record)
+
+    def _is_known_as(self, name: str, run: AccountedRun) -> bool:
+        return run.start in self._seen.get(name, ()) or bool(self._held.get((run.nodes[0], name)))
 
     def _run_of(self, run: AccountedRun) -> SeenRun | None:
         return run_at(self._seen.get(run.id, {}), run.start)
 
-    def _forget_published(self) -> None:
+    def _forget_held(self) -> None:
         oldest = self._since - _LATENESS
-        self._published = {key: end for key, end in self._published.items() if end >= oldest}
+        for key in [
+            key for key, some in self._held.items() if all(one.end < oldest for one in some)
+        ]:
+            del self._held[key]
 
     async def _ended(self, first: int, last: int) -> list[AccountedRun] | None:
         times = [f"{as_datetime(one):%Y-%m-%dT%H:%M:%S}" for one in (first, last)]
@@ -141,6 +174,13 @@ class Accountant:
             except BadInput as error:
                 logger.warning("Job %s stays an estimate: %s.", row["jobidraw"], error)
         return dump.runs
+
+
+async def _is_all_sent() -> bool:
+    """The controller queues its records while slurmdbd is away, and sends them in its own time."""
+    with suppress(commands.PollFailed):
+        return not re.search(r"DBD Agent queue size: *[1-9]", await commands.ask("sdiag"))
+    return True
 
 
 def _gone(runs: Collection[SeenRun]) -> list[int]:

@@ -5,7 +5,7 @@ import logging
 import time
 from dataclasses import dataclass
 from itertools import count
-from typing import Final
+from typing import Final, Self
 
 from resledger.projections.fold.facts import NEVER
 from resledger.schemas.errors import BadInput
@@ -16,7 +16,7 @@ from resledger.streams.bridges.slurm.accounting import Accountant
 from resledger.streams.bridges.slurm.commands import Config, PollFailed
 from resledger.streams.bridges.slurm.counters import Counters, read_counters
 from resledger.streams.bridges.slurm.model import Snapshot
-from resledger.streams.bridges.slurm.runs import forget_runs
+from resledger.streams.bridges.slurm.runs import SeenRuns, forget_runs, note_told
 from resledger.streams.bridges.slurm.sampler import Sampler
 from resledger.streams.bridges.slurm.spelling import optional
 from resledger.streams.bridges.slurm.translate import Context, Translator
@@ -41,9 +41,7 @@ class Intervals:
 
 async def follow(storage: Storage, intervals: Intervals) -> None:
     """If it was to stop after some polls and the last one failed, that failure is raised."""
-    told, topology = await recall(storage)
-    started = topology.latest.get(("scheduler", "controller"))
-    bridge = _Bridge(storage.log, told, intervals, started.at if started else NEVER)
+    bridge = await _Bridge.recalling(storage, intervals)
     failure: PollFailed | None = None
     for number in count(1):
         began, failed_before = time.monotonic(), failure
@@ -60,10 +58,38 @@ async def follow(storage: Storage, intervals: Intervals) -> None:
 
 
 class _Bridge:
-    def __init__(self, log: Log, told: Told, intervals: Intervals, booted: int) -> None:
+    @classmethod
+    async def recalling(cls, storage: Storage, intervals: Intervals) -> Self:
+        told, topology = await recall(storage)
+        dates = {
+            name: one.at for (kind, name), one in topology.latest.items() if kind == "scheduler"
+        }
+        # In a log with no note, from the last report, or else from the end of what was imported.
+        workers = told.workers.values()
+        heard = [one.reported_at for one in workers], [one.heard_at for one in workers], [now()]
+        read_until = dates.get("accounting") or next(
+            max(some) for some in heard if max(some, default=NEVER) > 0
+        )
+        seen: SeenRuns = {}
+        accountant = Accountant(read_until, seen)
+        await accountant.recall(storage)
+        for worker in workers:
+            for job in worker.jobs.values():
+                note_told(seen, worker.name, job, job.started_at)
+        return cls(storage.log, told, seen, accountant, intervals, dates.get("controller", NEVER))
+
+    def __init__(
+        self,
+        log: Log,
+        told: Told,
+        seen: SeenRuns,
+        accountant: Accountant,
+        intervals: Intervals,
+        booted: int,
+    ) -> None:
         self._log, self._told, self._intervals, self._booted = log, told, intervals, booted
-        self._translator = Translator(told)
-        self._accountant = Accountant(told, self._translator.seen)
+        self._seen, self._accountant = seen, accountant
+        self._translator = Translator(told, seen)
         self._sampler = Sampler(intervals.sample_every)
         self._counters = Counters()
         self._distrusted: set[str] = set()
@@ -86,7 +112,8 @@ class _Bridge:
                 deleted = sorted({one.worker for one in records} - self._told.workers.keys())
                 removals = [e for name in deleted for e in self._told.remove(translator.at, name)]
                 await publish(self._log, [*records, *removals])
-        forget_runs(translator.seen, translator.at - _WAIT_FOR_RECORD * config.has_accounting)
+            await publish(self._log, self._accountant.progress())
+        forget_runs(self._seen, translator.at - _WAIT_FOR_RECORD * config.has_accounting)
         samples = await self._sampler.sample(snapshot, config.is_privileged, translator.at)
         await publish(self._log, [*samples, Round(max(now(), translator.at), number)])
         return None

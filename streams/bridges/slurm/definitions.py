@@ -16,15 +16,14 @@ from resledger.schemas.events import (
     WorkersOrdered,
 )
 from resledger.schemas.times import SECOND, Micros
-from resledger.schemas.typed_times import parse_duration
+from resledger.schemas.typed_times import UNLIMITED_SECONDS, parse_duration
 from resledger.streams.bridges.slurm import scontrol
 from resledger.streams.bridges.slurm.commands import Config
 from resledger.streams.bridges.slurm.model import SlurmNode, Snapshot
 from resledger.streams.bridges.slurm.nodes import split
-from resledger.streams.bridges.slurm.spelling import moment, names, numbers, optional, tres_in
+from resledger.streams.bridges.slurm.spelling import MIB, moment, names, numbers, optional, tres_in
 
 _UNDATED: Final = Micros(0)
-_UNLIMITED: Final = 365 * 86400  # How long Slurm expects a job with no time limit to run.
 _FLOAT_STEP: Final = 600 * SECOND  # A floating reservation moves at every poll.
 
 Parents = Mapping[str, str | None]
@@ -64,9 +63,19 @@ def partitions(text: str, config: Config, parents: Parents) -> Iterator[Topology
             tuple(allowed) or None,
             tuple(denied) or None,
             fields.get("State"),
-            usual or most or _UNLIMITED,
+            usual or most or UNLIMITED_SECONDS,
             most,
+            _limits(fields) or None,
+            spares_running=True,
         )
+
+
+def _limits(fields: Mapping[str, str]) -> dict[str, int]:
+    given = {
+        "cpu": (fields.get("MaxCPUsPerNode", ""), 1),
+        "mem": (fields.get("MaxMemPerNode", ""), MIB),
+    }
+    return {name: int(n) * unit for name, (n, unit) in given.items() if n.isdecimal() and int(n)}
 
 
 def reservations(
@@ -85,14 +94,17 @@ def reservations(
             allowed, denied = _with_children(allowed, parents), _with_children(denied, parents)
         # One for users or groups is known to admit the accounts of the jobs that run in it.
         inside = {job.labels.account for job in snapshot.jobs.values() if job.reservation == name}
+        before = told.get(("reservation", name))
+        if not listed and isinstance(before, ReservationDefined):
+            inside.update(before.accounts)
         admitted = tuple(sorted({*allowed, *filter(None, inside)} - {*denied}))
         start, end = (moment(fields[edge], None) or _UNDATED for edge in ("StartTime", "EndTime"))
         now = ReservationDefined(
             *(_UNDATED, name, tuple(nodes), admitted, start, end),
             denied_accounts=None if allowed else tuple(denied) or None,
+            spares_running=True,
             parts=_parts(fields, record, [snapshot.nodes[n] for n in nodes if n in snapshot.nodes]),
         )
-        before = told.get(("reservation", name))
         if isinstance(before, ReservationDefined):
             now = _steadied(now, before, "TIME_FLOAT" in fields.get("Flags", ""))
         if nodes:

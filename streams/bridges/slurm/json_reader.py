@@ -149,6 +149,7 @@ def _job(job: Any, nodes: Mapping[str, SlurmNode]) -> SlurmJob:
         suspended_or_resumed=moment(job.get("suspend_time")),
         ran_before=number(job.get("pre_sus_time")) * SECOND,
         by_admin="SUSPENDED" in states and number(job["priority"]) == 0,
+        is_held=str(job.get("state_reason")).startswith("JobHeld"),
         specializes=_specializes(job),
         oversubscribes=None if sharing is ... else _oversubscribes(sharing),
     )

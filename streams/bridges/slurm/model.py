@@ -100,6 +100,7 @@ class SlurmJob:
     suspended_or_resumed: Micros | None
     ran_before: int  # For how long, before its last suspension.
     by_admin: bool  # It is suspended, and not by preemption.
+    is_held: bool  # A hold leaves the same priority of 0, which is all that tells those apart.
     # These are None if its record does not say.
     specializes: bool | None  # It asked for --core-spec or --thread-spec.
     oversubscribes: bool | None

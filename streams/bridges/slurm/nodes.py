@@ -135,6 +135,8 @@ def _reports(node: SlurmNode, shares: list[ListedJob]) -> list[tuple[dict[str, i
 def _doubt(node: SlurmNode, holding: list[SlurmJob], shares: Mapping[str, ListedJob]) -> str | None:
     using = [job for job in holding if not job.by_admin]
     is_full = node.allocated["cpu"] >= node.capacity["cpu"]
+    if any(job.by_admin and job.is_held for job in holding):
+        return "a job is both held and suspended, so Slurm does not say whether it keeps its CPUs"
     if "COMPLETING" in node.states and is_full and not using:
         return "it was completing, and select/linear then counts all its CPUs"
     is_unsaid = len(using) == 1 and is_full and using[0].specializes is None

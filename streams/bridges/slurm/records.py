@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
+from msgspec import structs
+
 from resledger.schemas.events import Amounts, JobAccounted, Suspension
 from resledger.schemas.times import Micros
 from resledger.streams.bridges.slurm.model import Labels
@@ -37,8 +39,8 @@ class AccountedRun:
 def linked(runs: Iterable[AccountedRun]) -> list[AccountedRun]:
     """Each run once, in order, and each part of a resized job knowing of the next.
 
-    The next part starts as the last one ends. Slurm 22.05 gives it the job's own start instead,
-    and so bills the first part twice.
+    The next part starts as the last one ends. Slurm 22.05 and 24.11 give it the job's own start
+    instead, and so bill the first part twice.
     """
     by_job: dict[str, dict[object, AccountedRun]] = defaultdict(dict)
     for run in sorted(runs, key=lambda one: (one.end or 0, one.elapsed or 0)):
@@ -81,6 +83,38 @@ def records(
             suspensions=suspensions,
             continued=node in run.continues_on,
         )
+
+
+def key_of(record: JobAccounted) -> tuple[int, int | None]:
+    """A later record of the job on that node with the same key supersedes it."""
+    return record.start, record.end if record.continued else None
+
+
+def beside(record: JobAccounted, held: Iterable[JobAccounted]) -> list[JobAccounted]:
+    """What to publish so that the record counts, and none of its time is billed twice.
+
+    `held` are the log's records of that job on that node. `sacct -T` cuts a run into pieces, which
+    are withdrawn if the record covers them, and otherwise left out of it.
+    """
+    withdrawn = []
+    for piece in sorted(held, key=lambda one: one.start):
+        if (
+            piece.continued
+            or piece.end <= max(piece.start, record.start)
+            or record.end <= piece.start
+        ):
+            continue
+        if record.start <= piece.start and piece.end <= record.end:
+            if key_of(piece) != key_of(record):
+                withdrawn.append(
+                    structs.replace(piece, at=record.at, end=piece.start, suspensions=None)
+                )
+        elif not record.continued:
+            rest = {"start": piece.end} if piece.start <= record.start else {"end": piece.start}
+            record = structs.replace(record, **rest)
+            if record.end <= record.start:
+                return withdrawn
+    return [*withdrawn, record]
 
 
 def _suspensions(run: AccountedRun, seen: Sequence[Suspension]) -> tuple[Suspension, ...]:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from resledger.schemas.events import Amounts, Suspension
+from resledger.schemas.events import Amounts, JobStarted, ListedJob, Suspension
 from resledger.schemas.times import Micros
 from resledger.streams.bridges.slurm.model import SlurmJob
 
@@ -41,6 +41,9 @@ class SeenRun:
         return self.suspensions[-1] if began is None else None
 
 
+SeenRuns = dict[str, dict[int, SeenRun]]  # By job and start.
+
+
 def run_at(runs: Mapping[int, SeenRun], start: int) -> SeenRun | None:
     """Of one job's runs, the one that a record with this start is of, or is a later part of."""
     begun = max((one for one in runs if one <= start), default=None)
@@ -48,7 +51,7 @@ def run_at(runs: Mapping[int, SeenRun], start: int) -> SeenRun | None:
     return run if run and (begun == start or (run.gone_at or start) >= start) else None
 
 
-def forget_runs(seen: dict[str, dict[int, SeenRun]], before: int) -> None:
+def forget_runs(seen: SeenRuns, before: int) -> None:
     """Drop those that are over, and have their record or have waited for one since `before`."""
     for id_, runs in list(seen.items()):
         for start, run in list(runs.items()):
@@ -56,3 +59,11 @@ def forget_runs(seen: dict[str, dict[int, SeenRun]], before: int) -> None:
                 del runs[start]
         if not runs:
             del seen[id_]
+
+
+def note_told(seen: SeenRuns, node: str, job: ListedJob | JobStarted, start: int | None) -> None:
+    """What an earlier bridge, or an import, has told the log."""
+    if start is not None:
+        seen.setdefault(job.job, {}).setdefault(start, SeenRun(start)).note_share(
+            node, job.reserved
+        )

@@ -25,6 +25,7 @@ class Dump:
     runs: list[AccountedRun] = field(default_factory=list)
     never_ran: int = 0
     ids: set[str] = field(default_factory=set)
+    clusters: dict[object, str] = field(default_factory=dict)  # By run.
     steps: list[str] = field(default_factory=list)  # Each step's job.
     remarks: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # With jobs.
 
@@ -55,6 +56,9 @@ class Dump:
         also = alias if re.fullmatch(r"\d+[_+]\d+", alias) and alias != id_ else None
         allocated = self._allocated(id_, row, len(nodes))
         run = AccountedRun(id_, also, word, start, end, elapsed, labels, tuple(nodes), allocated)
+        cluster = row.get("cluster")
+        if cluster and self.clusters.setdefault((id_, start, run.nodes), cluster) != cluster:
+            raise BadInput(f"two clusters have this run of job {id_}: give each a log of its own")
         self.runs.append(run)
 
     def _allocated(self, id_: str, row: Row, nodes: int) -> Mapping[str, int]:
@@ -135,7 +139,7 @@ def _json_row(job: Any) -> Row:
     return {
         "jobidraw": str(job["job_id"]),
         "jobid": json_reader.alias(*parts) or "",
-        **{name: str(job.get(name) or "").strip() for name in Labels._fields},
+        **{name: str(job.get(name) or "").strip() for name in (*Labels._fields, "cluster")},
         "state": next((one for one in ("RESIZING", "REQUEUED") if one in states), states[0]),
         **{name: str(json_reader.number(times[name])) for name in ("start", "end")},
         "elapsedraw": str(json_reader.number(times["elapsed"])) if "elapsed" in times else "",

@@ -5,7 +5,7 @@ gets a start and a finish, so that the pools of the past show it. The importer r
 to leave out what is there, to keep the split over nodes that a bridge saw, and to find runaways.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Final, NamedTuple
@@ -27,8 +27,16 @@ from resledger.schemas.events import (
     Suspension,
     WorkerEvent,
 )
-from resledger.schemas.times import END_OF_TIME, SECOND, Micros
-from resledger.streams.bridges.slurm.records import AccountedRun, linked, records, shares
+from resledger.schemas.times import END_OF_TIME, HOUR, SECOND, Micros
+from resledger.streams.bridges.slurm.model import Labels
+from resledger.streams.bridges.slurm.records import (
+    AccountedRun,
+    beside,
+    key_of,
+    linked,
+    records,
+    shares,
+)
 
 _ACCOUNTING_LAG: Final = 60 * SECOND
 
@@ -74,11 +82,6 @@ class _Held:
     records: dict[tuple[int, int | None], JobAccounted] = field(default_factory=dict)
 
 
-def _key(record: JobAccounted) -> tuple[int, int | None]:
-    """A later record with the same key supersedes it."""
-    return record.start, record.end if record.continued else None
-
-
 def _second_name(run: AccountedRun) -> str:
     """What the first release called a run that followed another of its job."""
     return f"{run.id}@{run.start // SECOND}"
@@ -111,7 +114,7 @@ class ImportPlanner:
         elif isinstance(event, JobResized):
             self._note(event, event, None)
         elif isinstance(event, JobAccounted) and self._is_ours(event, event, event.start):
-            self._held[event.worker, event.job].records[_key(event)] = event
+            self._held[event.worker, event.job].records[key_of(event)] = event
         elif isinstance(event, JobFinished) and (held := self._held.get((event.worker, event.job))):
             for life in held.lives[-1:]:
                 life.end = event.at if life.end is None else life.end
@@ -149,6 +152,7 @@ class ImportPlanner:
         life.last, life.suspended_at = job.reserved, None
 
     def plan(self, dumped_at: int) -> Plan:
+        self._check_zone()
         plan, before = Plan(), None
         for run in map(self._as_named, self._runs):
             if run.id in self._respelt and not self._is_known(run.id, run):
@@ -261,31 +265,43 @@ class ImportPlanner:
         ]
 
     def _billing(self, run: AccountedRun, lives: dict[str, _Life]) -> Iterator[JobAccounted]:
-        seen = [
-            {node: getattr(one, when) for node, one in lives.items()} for when in ("first", "last")
-        ]
-        pauses = next((life.suspensions for life in lives.values()), [])
-        wanted = list(records(run, run.end or run.start, seen, pauses))
         same = {
-            one.worker: old
-            for one in wanted
-            for old in self._covering(one.worker, run)
-            if (old.start, old.end) == (one.start, one.end)
+            node: old
+            for node in run.nodes
+            for old in self._covering(node, run)
+            if (old.start, old.end) == (run.start, run.end)
         }
-        is_alike = len(same) == len(wanted) and _says_no_more(run, list(same.values()))
-        for record in wanted:
+        splits = [
+            {node: old.reserved for node, old in same.items()},
+            {node: life.first for node, life in lives.items()},
+            {node: life.last for node, life in lives.items()},
+        ]
+        pauses = [old.suspensions or () for old in same.values()]
+        pauses += [tuple(life.suspensions) for life in lives.values()]
+        for record in records(run, run.end or run.start, splits, pauses[0] if pauses else ()):
             old = same.get(record.worker)
-            if old and old.continued:
-                record = structs.replace(record, continued=True)
-            if old and is_alike and old.continued == record.continued:
-                continue
-            if not old and not record.continued and self._covering(record.worker, run):
-                continue  # It is a piece of a longer run, as `sacct -T` cuts them.
-            for piece in self._held.get((record.worker, run.id), _Held()).records.values():
-                is_inside = record.start <= piece.start and piece.end <= record.end
-                if is_inside and not piece.continued and _key(piece) != _key(record):
-                    yield structs.replace(piece, at=record.at, end=piece.start, suspensions=None)
-            yield record
+            if old is None or (record := _completed(record, old, run)) != old:
+                held = self._held.get((record.worker, run.id), _Held()).records.values()
+                yield from beside(structs.replace(record, at=run.end), held)
+
+    def _check_zone(self) -> None:
+        """In another zone each run would be billed again, as another life of its job."""
+        ended, shifts = [run for run in self._runs if run.end], Counter[int]()
+        overlapping = set()
+        for run in ended:
+            length = (run.end or 0) - run.start
+            held = self._held.get((run.nodes[0], run.id), _Held()).records.values()
+            mine = {one.start - run.start for one in held if one.end - one.start == length}
+            shifts.update(mine - {length, -length})  # Those are pieces that `sacct -T` has cut.
+            overlapping.update(shift for shift in mine if abs(shift) < length)
+        for shift, count in shifts.most_common(1):
+            # One or two jobs may well have been requeued and run as long again.
+            is_no_chance = 2 * count > len(ended) and (count > 2 or shift in overlapping)
+            if is_no_chance and 0 < abs(shift) <= 26 * HOUR and shift % (HOUR // 4) == 0:
+                raise BadInput(
+                    f"the log has these runs shifted by {shift / HOUR:+g} h: "
+                    "give the --zone that they were imported with, or import into a new log"
+                )
 
     def _runaway(
         self, run: AccountedRun, lives: dict[str, _Life], dumped_at: int
@@ -301,18 +317,18 @@ class ImportPlanner:
         return Runaway(run, seen, gone_at < dumped_at + _ACCOUNTING_LAG)
 
 
-def _says_no_more(run: AccountedRun, old: list[JobAccounted]) -> bool:
-    """A dump with fewer columns, or another split of the same totals, corrects nothing."""
-    labels = zip(run.labels, (old[0].account, old[0].user, old[0].partition, old[0].qos))
-    paused = sum(one.end - one.start for one in old[0].suspensions or ())
-    return (
-        all(
-            sum(one.reserved.get(name, 0) for one in old) == n
-            for name, n in run.allocated.items()
-            if n
-        )
-        and all(ours in (None, theirs) for ours, theirs in labels)
-        and (run.elapsed is None or paused == run.suspended)
+def _completed(record: JobAccounted, old: JobAccounted, run: AccountedRun) -> JobAccounted:
+    """A dump with fewer columns takes nothing away."""
+    labels = {
+        name: getattr(record, name) or getattr(old, name) for name in (*Labels._fields, "alias")
+    }
+    return structs.replace(
+        record,
+        at=old.at,
+        reserved={**old.reserved, **record.reserved},
+        suspensions=old.suspensions if run.elapsed is None else record.suspensions,
+        continued=record.continued or old.continued,
+        **labels,
     )
 
 

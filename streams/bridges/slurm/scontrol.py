@@ -178,6 +178,7 @@ def _job(record: _Record, fields: Mapping[str, str], zone: tzinfo | None) -> Slu
         suspended_or_resumed=moment(fields.get("SuspendTime"), zone),
         ran_before=int(fields.get("SecsPreSuspend", 0)) * SECOND,
         by_admin=state == "SUSPENDED" and int(opening[2]) == 0,
+        is_held=fields.get("Reason", "").startswith("JobHeld"),
         specializes=None if special is None else special != "*",
         oversubscribes=closing[2] == "YES" if closing else None,
     )

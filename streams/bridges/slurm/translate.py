@@ -5,14 +5,17 @@ worker's events go out in the order of their dates, or the audit would take them
 """
 
 import heapq
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Final
 
 from msgspec.structs import replace
 
-from resledger.projections.fold.facts import NEVER
+from resledger.projections.fold import rules
+from resledger.projections.fold.facts import NEVER, Worker
+from resledger.projections.fold.fixed_point import fixed
+from resledger.projections.fold.pool import Pool
 from resledger.projections.fold.rules import FROZEN_STATUSES, MAX_SKEW
 from resledger.schemas.events import (
     Basis,
@@ -23,12 +26,13 @@ from resledger.schemas.events import (
     ListedJob,
     PoolReported,
     ReportWithheld,
+    Resync,
     Suspension,
 )
-from resledger.schemas.times import HOUR, SECOND, Micros
+from resledger.schemas.times import END_OF_TIME, HOUR, SECOND, Micros
 from resledger.streams.bridges.slurm import nodes
 from resledger.streams.bridges.slurm.model import Observed, SlurmJob, Snapshot
-from resledger.streams.bridges.slurm.runs import SeenRun
+from resledger.streams.bridges.slurm.runs import SeenRun, SeenRuns
 from resledger.streams.bridges.told import Told, ToldWorker
 
 # Well inside the hour for which the ledger remembers an end, and so knows a repeat.
@@ -58,15 +62,15 @@ class _Due:
 
 
 class Translator:
-    def __init__(self, told: Told | None = None) -> None:
+    def __init__(self, told: Told | None = None, seen: SeenRuns | None = None) -> None:
         """With nothing told, as for a saved snapshot, the log may already hold any of it."""
         self._is_live, self._told = told is not None, told or Told()
+        self._seen: SeenRuns = {} if seen is None else seen
         self._due: dict[str, _Due] = defaultdict(_Due)
         workers = self._told.workers.values()
-        self.at = Micros(max((one.heard_at for one in workers if one.declared), default=NEVER))
+        self.at = Micros(max((one.reported_at for one in workers), default=NEVER))
         self._before = self._recalled_at = self.at  # The time of the snapshot before.
-        self._starts = {id_: job.started_at for one in workers for id_, job in one.jobs.items()}
-        self.seen: dict[str, dict[int, SeenRun]] = defaultdict(dict)  # By job and start.
+        self._starts: dict[str, int] = {id_: max(runs) for id_, runs in self._seen.items()}
 
     def lost_contact(self, at: Micros) -> Iterator[Event]:
         for told in self._told.workers.values():
@@ -80,6 +84,7 @@ class Translator:
         context = context or Context()
         self._advance(snapshot, at)
         observed = {**nodes.observe(snapshot), **context.counters}
+        yield from self._drop_aliases(snapshot)
         fresh, missed = self._note_runs(snapshot, observed)
         for name in sorted(self._told.workers.keys() - observed.keys() - snapshot.doubts.keys()):
             told = self._told.workers[name]
@@ -114,26 +119,38 @@ class Translator:
         latest = max((one for one in times if one and one <= at + _MUNGE_SKEW), default=at)
         self._before, self.at = self.at, Micros(max(at, latest, min(self.at, at + _MUNGE_SKEW) + 1))
 
+    def _drop_aliases(self, snapshot: Snapshot) -> Iterator[Event]:
+        """A running job that an import told under its alias is told again under its id."""
+        for job in snapshot.jobs.values():
+            if job.holding and job.alias in self._seen and job.start:
+                del self._seen[job.alias]
+                for told in map(self._told.worker, job.allocations):
+                    yield from told.finish(job.start, job.alias)
+                    yield JobAccounted(job.start, told.name, job.alias, job.start, job.start, {})
+
     def _note_runs(
         self, snapshot: Snapshot, observed: Mapping[str, Observed]
     ) -> tuple[set[str], dict[str, Suspension]]:
         """The jobs that began and ended unseen, and the suspensions that did."""
         listed = snapshot.jobs.keys() | snapshot.unreadable.keys()
+        listed |= {job.alias for job in snapshot.jobs.values() if job.alias}
         self._starts = {id_: start for id_, start in self._starts.items() if id_ in listed}
         fresh, missed = set(), {}
         for id_, job in snapshot.jobs.items():
             if not job.start or not (job.holding or _just_ended(job, self.at)):
                 continue
             is_new, self._starts[id_] = self._starts.get(id_) != job.start, job.start
+            # An import may have told it under its alias.
+            is_new = is_new and self._starts.get(job.alias or "") != job.start
             if is_new and not job.holding and (job.end or 0) + SECOND > self._recalled_at:
                 fresh.add(id_)
-            if self._is_live and (job.holding or is_new):
-                run = self.seen[id_].setdefault(job.start, SeenRun(job.start))
+            if self._is_live and (job.holding or job.alias not in self._seen):
+                run = self._seen.setdefault(id_, {}).setdefault(job.start, SeenRun(job.start))
                 for name in job.allocations.keys() & observed.keys():
                     run.note_share(name, observed[name].jobs[id_].reserved)
                 if job.holding and (suspension := run.note_suspension(job)):
                     missed[id_] = suspension
-        for id_, runs in self.seen.items():
+        for id_, runs in self._seen.items():
             now = snapshot.jobs.get(id_)
             for run in runs.values() if id_ not in snapshot.unreadable else ():
                 if run.gone_at is None and not (now and now.holding and now.start == run.start):
@@ -209,7 +226,9 @@ class Translator:
                 end = job.submitted
             if job.start and job.start > start:  # The next run must start later than this ends.
                 end = min(end, job.start - 1)
-        return Micros(min(end, self.at))
+        # It was there at the last report, though Slurm may date its end at its suspension.
+        reported_at = self._told.worker(name).reported_at
+        return Micros(min(end if end + SECOND > reported_at else reported_at + 1, self.at))
 
     def _levels(
         self, told: ToldWorker, seen: Observed, changed: bool, everything: bool
@@ -234,9 +253,23 @@ class Translator:
             due.reports, due.unsettled, due.resync = due.reports - bool(seen.doubt), 0, False
             yield ReportWithheld(at, told.name, seen.doubt or "it kept changing while it was read")
         elif seen.settled:
-            due.reports -= 1
+            told.reported_at = at
+            due.reports -= due.reports > 1 or _agrees(told, seen.reports)
             for figures, basis in seen.reports:  # A live bridge has checked that nothing moved.
                 yield PoolReported(at, told.name, figures, basis, in_order=self._is_live)
+
+
+def _agrees(told: ToldWorker, reports: list[tuple[dict[str, int], Basis]]) -> bool:
+    """One that differs is reported at every poll, since poor timing takes many to prove it."""
+    pool = Pool(Worker(), {}, Counter())
+    rules.apply(
+        pool.worker, 0, Resync(Micros(END_OF_TIME), told.name, True, (*told.jobs.values(),)), pool
+    )
+    return all(
+        pool.figure(basis, resource) == fixed(resource, figure)
+        for figures, basis in reports
+        for resource, figure in figures.items()
+    )
 
 
 def _just_ended(job: SlurmJob, at: int) -> bool:
