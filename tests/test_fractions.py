@@ -119,6 +119,23 @@ def test_residue_is_no_drift_and_a_leak_is(size, jobs):
         assert float(episode.peak) == pytest.approx(0.001, abs=jobs / 2e6)
 
 
+@pytest.mark.parametrize("leaks", [False, True])
+def test_the_residue_of_a_counter_of_terabytes_is_no_drift_even_once_it_is_idle(leaks):
+    sizes, counter, events = [33.3 * 2**30] * 100 + [70.1 * 2**30] * 100, 0.0, []
+    for job, size in enumerate(sizes):
+        counter += size
+        events += [start(job, str(job), ram=size), *reports(job + 0.5, 1, ram=counter)]
+    for job, size in enumerate(sizes):
+        counter -= 0 if leaks and job == 150 else size
+        events += [
+            event("job_finished", 300 + job, job=str(job)),
+            *reports(300.5 + job, 1, ram=counter),
+        ]
+    assert abs(counter) > 0.01
+    episodes = audit_events([*events, *reports(600, ram=counter)]).episodes
+    assert [float(one.peak) for one in episodes] == [pytest.approx(sizes[150])] * leaks
+
+
 def test_leaks_too_small_to_see_show_once_they_add_up():
     events = [one for n in range(9) for one in reports(10 * n, 1, cpu=0.0001 * n)]
     [episode] = audit_events(events).episodes

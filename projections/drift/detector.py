@@ -17,7 +17,7 @@ from resledger.projections.drift.state import Comparison, Ended, Reading, Run, S
 from resledger.projections.drift.watch import Watch, size_of
 from resledger.projections.drift.withheld import note_withheld
 from resledger.projections.fold.facts import NEVER, Worker
-from resledger.projections.fold.fixed_point import fixed
+from resledger.projections.fold.fixed_point import fixed, scale
 from resledger.projections.fold.log_point import LogPoint
 from resledger.projections.fold.pool import Pool
 from resledger.projections.fold.rules import MAX_SKEW, Refusal
@@ -284,8 +284,10 @@ class Drift:
 
 def _difference(series: Series, worker: Worker) -> int:
     """At its latest report. Residue neither makes a difference nor moves one that stands."""
+    if series.ledger > series.largest and series.ledger % scale(series.resource):
+        series.largest = series.ledger
     likely = [0, series.residual, series.difference]
-    return settle(worker, series.resource, series.reported - series.ledger, likely)
+    return settle(worker, series.resource, series.reported - series.ledger, likely, series.largest)
 
 
 def key_of(episode: Episode) -> EpisodeKey:

@@ -3,6 +3,9 @@
 Three jobs of a third each are 0.999999 to the ledger, and 1 to a scheduler. After a million jobs
 its counter may also be a little off by itself. So two figures are the same if they are within a
 *tolerance*, of less than half a thousandth. Whole amounts never differ by so little.
+
+A double has 16 digits, so a counter of terabytes that holds fractions strays further, and keeps
+that error when it is idle again. There a billionth of its largest figure is residue too.
 """
 
 from typing import Final
@@ -13,6 +16,7 @@ from resledger.projections.fold.fixed_point import THOUSANDTH, fixed
 from resledger.schemas.amounts import RESIDUE
 
 TOLERANCE: Final = fixed("", RESIDUE) - 1
+_BILLION: Final = 1_000_000_000
 
 
 def tolerance(resource: str) -> int:
@@ -32,10 +36,10 @@ def coarse(resource: str, amount: int) -> int:
     return amount if resource == "mem" else (amount + 457) // THOUSANDTH
 
 
-def settle(worker: Worker, resource: str, difference: int, likely: list[int]) -> int:
+def settle(worker: Worker, resource: str, difference: int, likely: list[int], largest: int) -> int:
     """One of the likely differences that this one is but for residue, or else itself."""
     for one in likely:
-        if is_residue(resource, difference - one):
+        if is_residue(resource, difference - one) or abs(difference - one) <= largest // _BILLION:
             return one
     for one in likely:  # The rounding of thousands of jobs can add up to more.
         if not exceeds(worker, resource, abs(difference - one), 0):

@@ -172,6 +172,7 @@ class Series(Struct, gc=False, array_like=True):
     recent: bytes = b""
     incident: bytes = b""  # The lead-up to its latest episode, and that episode's beginning.
     frozen: bool = False  # At its latest point.
+    largest: int = 0  # Of the ledger's figures that had a fraction, and that a report missed.
 
 
 class Ended(Struct, frozen=True, gc=False, array_like=True):

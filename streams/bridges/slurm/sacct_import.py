@@ -287,7 +287,7 @@ class ImportPlanner:
     def _check_zone(self) -> None:
         """In another zone each run would be billed again, as another life of its job."""
         ended, shifts = [run for run in self._runs if run.end], Counter[int]()
-        overlapping = set()
+        overlapping: set[int] = set()
         for run in ended:
             length = (run.end or 0) - run.start
             held = self._held.get((run.nodes[0], run.id), _Held()).records.values()
