@@ -102,8 +102,12 @@ class Accountant:
 
     def _records(self, runs: list[AccountedRun], at: Micros) -> Iterator[JobAccounted]:
         for run in sorted(runs, key=lambda one: one.end or 0):
-            if run.alias and self._is_known_as(run.alias, run):  # An import named it so.
-                run = replace(run, id=run.alias, alias=None)
+            if (
+                run.alias
+                and self._is_known_as(run.alias, run)
+                and not self._is_known_as(run.id, run)
+            ):
+                run = replace(run, id=run.alias, alias=None)  # An import named it so.
             if (seen := self._run_of(run)) and run.end and run.state != "RESIZING":
                 seen.is_recorded = True
             held = [self._held[node, run.id] for node in run.nodes]

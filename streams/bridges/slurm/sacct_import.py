@@ -176,7 +176,7 @@ class ImportPlanner:
         """Under the name that the log already has for it."""
         if run.id in self._ids:
             return replace(run, id=self._ids[run.id], alias=run.id)
-        others = filter(None, (_second_name(run), run.alias))
+        others = filter(None, (_second_name(run), run.id, run.alias))
         name = next((one for one in others if self._is_known(one, run)), None)
         return replace(run, id=name) if name else run
 
