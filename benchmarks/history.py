@@ -98,7 +98,8 @@ def bare_sql(root, node):
                 * (epoch_us(least(b, o.ended_at)) - epoch_us(greatest(a, o.started_at))))
             FROM ({runs}) JOIN (FROM '{root}/overage/*.parquet' WHERE {month}) o
                 USING (worker, job, resource)
-            WHERE exceeded AND o.started_at < b AND a < o.ended_at GROUP BY ALL""",
+            WHERE run_started_at >= exceeded_in AND o.started_at < b AND a < o.ended_at
+            GROUP BY ALL""",
         "a month's audit": f"""SELECT count(*)::VARCHAR FROM '{root}/reports/*.parquet'
             WHERE is_first AND reported_at BETWEEN {since} AND {until}
             UNION ALL SELECT detail FROM '{root}/verdicts/*.parquet'

@@ -106,7 +106,8 @@ async def _catch_up(address: LogAddress) -> str:
                     await catch_up.catch_up(storage, ends, progress)
             await catch_up.catch_up_history(log, ends, progress)
     done = "History is" if is_served else "Checkpoints and history are"
-    return f"{done} up to position {ends}. The history is in {history_root(address)}"
+    root = history_root(address, writing=True)
+    return f"{done} up to position {ends}. The history is in {root}"
 
 
 @click.command()

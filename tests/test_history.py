@@ -1,6 +1,7 @@
 """History as workers and `catch-up` keep it: whatever happens, it answers as a replay does."""
 
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -311,24 +312,36 @@ async def test_tables_take_a_moment_several_values_and_an_order(embedded_log, wo
         assert worst.peak in [one.peak for one in audit_events(map(json.loads, lines)).episodes]
 
 
-async def test_a_worker_serves_its_tables_while_history_is_lacking(embedded_log, workers):
+async def test_a_worker_serves_its_tables_while_history_is_lacking(embedded_log, workers, tmp_path):
     await publish(embedded_log, STORY[:1000])
     run("catch-up", "--from", embedded_log)
     shutil.rmtree(folder(embedded_log))
-    folder(embedded_log).write_text("in the way")
+    Path(f"{embedded_log}-history").write_text("in the way")
+    (spare := tmp_path / f"resledger-{os.getuid()}").symlink_to(tmp_path)  # As a stranger might.
+    env = os.environ | {"TMPDIR": str(tmp_path)}
     position = await publish(embedded_log, STORY[1000:])
-    worker = workers.start(embedded_log).wait_for("cannot be kept")
+    worker = workers.start(embedded_log, env=env).wait_for("cannot be kept")
     async with Client(worker.url, patience=0) as client:
         assert await client.rows(POOLS, min_position=position) == Ledger().fold(STORY).rows(POOLS)
         with pytest.raises(Unavailable, match="history of partition 0 cannot be kept"):
             await client.ask(USAGE)
     worker.stop()
-    folder(embedded_log).unlink()
+    spare.unlink()
     wanted = answer(USAGE, STORY, by=("account",))
-    async with Client(workers.start(embedded_log).url) as client:
+    worker = workers.start(embedded_log, env=env).wait_for(f"History is kept in {spare}")
+    async with Client(worker.url) as client:
         assert await client.ask(USAGE) == wanted
-        shutil.rmtree(folder(embedded_log))
+        assert spare.stat().st_mode & 0o777 == 0o700
+        shutil.rmtree(spare)
         assert await client.ask(USAGE) == wanted
+
+
+def test_a_user_with_no_home_has_a_folder(monkeypatch, tmp_path):
+    for name in "HOME", "XDG_STATE_HOME":
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    assert folder("kafka://127.0.0.1:1/prod").is_relative_to(tmp_path)
 
 
 async def test_history_tells_no_more_people_than_the_log_does(embedded_log):

@@ -8,7 +8,7 @@ from random import Random
 
 import pytest
 
-from resledger.projections.history.listings import RUNS
+from resledger.projections.history.listings import CHANGES, RUNS
 from resledger.projections.history.usage import USAGE
 from resledger.schemas import from_json, to_json
 
@@ -94,6 +94,26 @@ def test_the_charge_under_a_record_adds_the_overage_within_its_time():
         assert cpu([*seen, record(100, 200, pauses=[(120, 130)])], writes) == (900, 900 + 220, 0)
 
 
+def test_a_run_is_not_charged_for_samples_that_outlasted_the_one_before():
+    first = [start(100), tick(110, 5), tick(130, 1), finish(120)]
+    events = [*first, start(125), tick(150, 2), finish(200)]
+    assert cpu(events) == (95, 95 + 40 + 50, 95)
+    assert cpu(events, since=126_000_000) == (74, 74 + 50, 74)
+    assert cpu([*events, record(125, 200, 1)]) == (95, 95 + 40 + 50, 20)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_charge_is_the_same_in_pieces(seed):
+    random, events = Random(seed), []
+    for now in range(9000, 400_000, 2000):
+        at, size = now - random.choice([0, 0, 3000, 7000]), random.randint(1, 4)
+        paused = resize(at, size, suspended=random.random() < 0.3)
+        events.append(random.choice([start(at, size), finish(at), paused, *[tick(at, size)] * 4]))
+    (whole,), hours = answer(USAGE, events), answer(USAGE, events, bucket="hour")
+    charged = sum(one.charged_seconds["cpu"] for one in hours)
+    assert charged == whole.charged_seconds["cpu"] > whole.reserved_seconds["cpu"]
+
+
 def test_a_requeue_that_a_resync_shows_keeps_its_charge():
     assert cpu([start(100), tick(150, 3), RELISTED, finish(500)]) == (400, 400 + 700, 400)
 
@@ -125,6 +145,13 @@ def test_only_machines_count_whenever_they_are_declared(place):
     declared = to_json(event("worker_declared", 0, "ml", capacity={})) | {"kind": "account"}
     on_counter.insert(place, from_json(declared))
     assert cpu([*on_counter, *RUN], range(4)) == (100, 100, 100)
+
+
+def test_a_counters_changes_have_its_kind():
+    declared = [event("worker_declared", 0, name, capacity={}) for name in ("ml", "n1")]
+    events = [account("ml"), from_json(to_json(declared[0]) | {"kind": "account"}), declared[1]]
+    for where, kinds in ({}, ["account", "account", "worker"]), ({"worker": ("ml",)}, ["account"]):
+        assert [row.kind for row in answer(CHANGES, events, [1], where=where)] == kinds
 
 
 def test_a_rollup_counts_an_account_in_each_above_it_once():

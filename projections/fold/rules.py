@@ -63,18 +63,22 @@ class ChargeListener:
 
 def apply(worker: Worker, offset: int, event: WorkerEvent, listener: ChargeListener) -> Refusal:
     """Apply one event. If it is stale, skipped or ignored, count it and return the reason."""
-    at = event.at
+    advance(worker, event.at)
+    listener.offset = offset
+    refusal = _RULES[type(event)](worker, event, listener)
+    if refusal is not None:
+        listener.counts[refusal] += 1
+    return refusal
+
+
+def advance(worker: Worker, at: int) -> None:
+    """Every event moves its worker's time on, even one that is refused."""
     if at > worker.latest_at:
         if at // HOUR != worker.latest_at // HOUR:
             # Frees memory only: `_remembered` decides what counts as forgotten.
             worker.ends = {job: end for job, end in worker.ends.items() if at - end <= HOUR}
             worker.losses = {job: end for job, end in worker.losses.items() if at - end <= HOUR}
         worker.latest_at = at
-    listener.offset = offset
-    refusal = _RULES[type(event)](worker, event, listener)
-    if refusal is not None:
-        listener.counts[refusal] += 1
-    return refusal
 
 
 def is_forgotten(worker: Worker, round_at: int) -> bool:

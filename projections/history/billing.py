@@ -40,12 +40,13 @@ def bill(key: JobKey, evidence: list[Evidence], latest_at: int, rows: list[Row])
                 if not one.suspended:
                     source = "estimate" if one.estimated else "events"
                     first, last = max(start, one.start), min(end, one.end)
-                    _add(rows, key, one.labels, source, first, last, latest_at, one.holdings)
+                    whole = first == one.start and last == one.end
+                    _add(rows, key, one.labels, source, first, last, latest_at, one.holdings, whole)
     for record in records:
         seen = [one for run in runs if _is_of(record, run) for one in run.stretches]
         labels, holdings = _describe(record, seen)
         for start, end in _without([(record.start, record.end)], record.suspensions):
-            _add(rows, key, labels, "record", start, end, latest_at, holdings)
+            _add(rows, key, labels, "record", start, end, latest_at, holdings, False)
 
 
 def _standing(evidence: list[Evidence]) -> list[Record]:
@@ -94,7 +95,7 @@ def _describe(record: Record, seen: list[Stretch]) -> tuple[Labels, list[Holding
     for length, stretch in shared:
         labels = tuple([mine or theirs for mine, theirs in zip(labels, stretch.labels)])
         for one in stretch.holdings if length > 0 else []:
-            if one.resource in parts or one.peak is not None or one.exceeded:
+            if one.resource in parts or one.peak is not None or one.exceeded_in is not None:
                 parts.setdefault(one.resource, []).append((length, one))
     return labels, [_joined(name, record.reserved.get(name, 0), parts[name]) for name in parts]
 
@@ -108,7 +109,8 @@ def _joined(resource: str, reserved: int, parts: list[tuple[int, Holding]]) -> H
             peak = max(one.peak, peak or 0)
             total, sampled = total + length * one.mean, sampled + length
             mean = total // sampled
-    return Holding(resource, reserved, devices, peak, mean, any(one.exceeded for _, one in parts))
+    starts = [one.exceeded_in for _, one in parts if one.exceeded_in is not None]
+    return Holding(resource, reserved, devices, peak, mean, min(starts, default=None), None)
 
 
 def _add(
@@ -120,10 +122,25 @@ def _add(
     end: int,
     latest_at: int,
     holdings: list[Holding],
+    whole: bool,
 ) -> None:
+    """Unless the row is the `whole` of its stretch, its share of the overage is not known here."""
     if start < end:
         ongoing = end == OPEN
-        head = (*key, *labels, source, start, latest_at if ongoing else end, ongoing)
+        times: Row = source, start, latest_at if ongoing else end, ongoing
+        head: Row = key
+        head += labels + times
         for one in holdings:
-            rest: Row = one.resource, one.reserved, one.devices, one.peak, one.mean, one.exceeded, 1
+            area = one.overage_area
+            digits = str(area) if whole and area is not None else None
+            rest: Row = (
+                one.resource,
+                one.reserved,
+                one.devices,
+                one.peak,
+                one.mean,
+                one.exceeded_in,
+                digits,
+                1,
+            )
             rows.append(head + rest)

@@ -30,13 +30,15 @@ _STATUS_CHANGES: Final = {"OK": "resumed", "CLOSED": "drained", "UNAVAIL": "down
 
 
 class _Changes:
-    def __init__(self) -> None:
+    def __init__(self, of_workers: bool) -> None:
+        self._of_workers = of_workers
         self.rows: list[tuple[Any, ...]] = []  # Of the `changes` table.
         self.number = 0  # Of the next one.
         self.characters = 0  # In those rows' details.
 
     def _add(self, at: int, key: tuple[str, str], change: str, detail: str) -> None:
-        self.rows.append((self.number, at, *key, change, detail))
+        worker = key[1] if self._of_workers else None
+        self.rows.append((self.number, at, *key, change, detail, worker))
         self.number += 1
         self.characters += len(detail)
 
@@ -52,7 +54,7 @@ class TopologyChanges(_Changes):
     """Whoever folds the topology folds all of it, so these rows are never written."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__(of_workers=False)
         self._topology = Topology()
 
     def apply(self, batch: EventBatch) -> None:
@@ -78,13 +80,14 @@ class WorkerChanges(_Changes):
     """Of one partition of the log."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__(of_workers=True)
         self.present: dict[str, Aspects] = {}
         self.statuses: dict[str, tuple[str, str | None]] = {}
 
     def apply(self, event: WorkerDeclared | WorkerStatus, worker: Worker) -> None:
         """Given the facts as the event left them."""
-        key, before = ("worker", event.worker), self.present.pop(event.worker, None)
+        key = "worker" if worker.is_machine else worker.kind, event.worker
+        before = self.present.pop(event.worker, None)
         if worker.declared and worker.status != "REMOVED":
             aspects = self.present[event.worker] = _devices(worker.devices.items())
             aspects |= {

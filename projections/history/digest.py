@@ -5,7 +5,7 @@ from typing import Any, Final
 
 from resledger.projections.fold.topology import Topology
 from resledger.projections.history.question import Asked, Database, Question, listed
-from resledger.projections.history.schema import HISTORY_TABLES
+from resledger.projections.history.schema import CHANGES, HISTORY_TABLES
 from resledger.schemas.history_rows import DigestRow
 
 
@@ -15,10 +15,10 @@ def _select(database: Database, asked: Asked) -> list[tuple[Any, ...]]:
     for table in HISTORY_TABLES.values():
         columns = [name for name in table.columns if name != "weight"]
         weight = "weight" if "weight" in table.columns else "1"
-        worker, test = ("name", "kind = 'worker'") if "name" in columns else ("worker", "true")
+        test = "worker IS NOT NULL" if table is CHANGES else "true"  # The rest are never written.
         digest = f"md5_number_lower(row({listed(columns)} 0)::VARCHAR)::HUGEINT"
         found += database.rows(
-            f"""SELECT '{table.name}', coalesce({worker}, ''), sum({weight}) AS size,
+            f"""SELECT '{table.name}', coalesce(worker, ''), sum({weight}) AS size,
                 sum({digest} * {weight}) AS digest
             FROM {database.table(table)} WHERE {test}
             GROUP BY ALL HAVING size != 0 OR digest != 0"""

@@ -1,15 +1,16 @@
 """The rows that say what drift compared and concluded."""
 
-from typing import Final, final
+from typing import Final, cast, final
 
 import msgspec
 
 from resledger.projections.drift.detector import EpisodeKey, key_of
 from resledger.projections.drift.state import Reading, Run, Series
 from resledger.projections.drift.verdict import still_open, unconfirmed_run
-from resledger.projections.fold.fixed_point import fixed_all
+from resledger.projections.fold.fixed_point import fixed
 from resledger.projections.history.billing import Row
 from resledger.projections.shard.shard import Shard
+from resledger.schemas.amounts import Amount
 from resledger.schemas.events import PoolReported
 from resledger.schemas.rows import Episode
 from resledger.schemas.times import END_OF_TIME, micros
@@ -32,8 +33,8 @@ class DriftRows:
         worker, at, basis, is_first = report.worker, report.at, report.basis, True
         pool = self.shard.pools[worker]
         frozen = pool.worker.frozen_since is not None
-        for resource, reported in fixed_all(report.in_use).items():
-            ledger = pool.figure(basis, resource)
+        for resource, stated in cast("dict[str, Amount]", report.in_use).items():
+            ledger, reported = pool.figure(basis, resource), fixed(resource, stated)
             self.reports.append((worker, at, resource, is_first, basis, ledger, reported, frozen))
             is_first = False
 

@@ -19,7 +19,8 @@ class Holding(Struct, frozen=True, gc=False, array_like=True):
     devices: tuple[str, ...] | None
     peak: int | None  # Of its samples.
     mean: int | None
-    exceeded: bool  # A sample was above the reservation.
+    exceeded_in: int | None  # The start of the run, if a sample was above the reservation.
+    overage_area: int | None  # By how much, times microseconds, if that is known.
 
 
 class Stretch(Struct, frozen=True, gc=False, array_like=True):
@@ -54,7 +55,7 @@ class Record(Struct, frozen=True, gc=False, array_like=True, tag=1):
 
 Evidence = Observed | Record
 
-SavedMeter = tuple[str, int, int, int, float, int, int, int, bool]
+SavedMeter = tuple[str, int, int, int, float, int, int, int, int, bool]
 
 
 class SavedRun(Struct, gc=False, array_like=True):

@@ -98,15 +98,12 @@ def _combine_statuses(partials: list[Any], asked: Asked, topology: Topology) -> 
 
 
 def _select_changes(database: Database, asked: Asked) -> list[tuple[Any, ...]]:
-    tests = matching(database, {k: v for k, v in asked.where.items() if k != "worker"})
-    if "worker" in asked.where:
-        tests += f" AND {matching(database, {'kind': ['worker'], 'name': asked.where['worker']})}"
     return limited(
         database,
-        f"""SELECT epoch_us(changed_at), kind, name, number, change, detail
+        f"""SELECT epoch_us(changed_at), kind, name, worker IS NULL, number, change, detail
         FROM {database.table(schema.CHANGES, asked.since, asked.end)}
         WHERE changed_at >= {moment(asked.since)} AND changed_at < {moment(asked.end)}
-            AND {tests}""",
+            AND {matching(database, asked.where)}""",
     )
 
 
@@ -114,7 +111,7 @@ def _combine_changes(partials: list[Any], asked: Asked, topology: Topology) -> l
     """Every holder has the topology's."""
     return [
         ChangeRow(as_datetime(at), kind, name, change, detail)
-        for at, kind, name, _, change, detail in sorted(set(map(tuple, chain(*partials))))
+        for at, kind, name, _, _, change, detail in sorted(set(map(tuple, chain(*partials))))
     ]
 
 

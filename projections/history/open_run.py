@@ -17,7 +17,7 @@ from resledger.projections.history.evidence import (
     Stretch,
 )
 
-_NO_DEVICES: Final[dict[str, tuple[str, ...]]] = {}
+_GREATEST_AREA: Final = 10**31 - 1  # That a table holds.
 
 
 @final
@@ -33,6 +33,7 @@ class Meter:
         self.measured = 0  # For how long.
         self.overage = 0
         self.overage_since = 0
+        self.overage_area = 0  # Overages times microseconds, up to `overage_since`. It is exact.
         self.exceeded = False
 
     def advance(self, at: int) -> None:
@@ -49,6 +50,10 @@ class Meter:
         area = self.area + float(self.sample) * float(last)
         return min(self.peak, round(area / float(self.measured + last)))
 
+    def overage_area_in(self, start: int, end: int) -> int:
+        """Given the stretch's start, and a time after the overage last changed."""
+        return self.overage_area + self.overage * (end - max(start, self.overage_since))
+
     def save(self) -> SavedMeter:
         return (
             self.resource,
@@ -59,14 +64,15 @@ class Meter:
             self.measured,
             self.overage,
             self.overage_since,
+            self.overage_area,
             self.exceeded,
         )
 
 
 def _restore_meter(saved: SavedMeter) -> Meter:
     meter = Meter(saved[0])
-    _, meter.sample, meter.peak, meter.sampled_at, meter.area, meter.measured, _, _, _ = saved
-    meter.overage, meter.overage_since, meter.exceeded = saved[6], saved[7], saved[8]
+    _, meter.sample, meter.peak, meter.sampled_at, meter.area, meter.measured, _, _, _, _ = saved
+    _, _, _, _, _, _, meter.overage, meter.overage_since, meter.overage_area, meter.exceeded = saved
     return meter
 
 
@@ -81,7 +87,7 @@ class OpenRun:
         self.limit = limit  # Where a later run of the job, which the log had first, begins.
         self.contested = contested  # A record may bear on it.
         self.stretches: list[Stretch] = []
-        self.meters: list[Meter] = []
+        self.meters: tuple[Meter, ...] = ()
         self.labels = _labels(job)
         self.amounts = _amounts(job)
         self.devices = job.devices
@@ -104,7 +110,7 @@ class OpenRun:
             self.devices, self.suspended = job.devices, job.suspended
             for meter in self.meters:
                 meter.area, meter.measured, meter.sampled_at = 0.0, 0, at
-                meter.peak, meter.exceeded = ABSENT, False
+                meter.peak, meter.overage_area, meter.exceeded = ABSENT, 0, False
         for meter in self.meters:
             self._read(meter, job.find(meter.resource), at, overage)
 
@@ -114,7 +120,7 @@ class OpenRun:
             meter = self._meter(resource)
             if meter is None:
                 meter = Meter(hold.resource)
-                self.meters.append(meter)
+                self.meters += (meter,)
             self._read(meter, hold, at, overage)
 
     def observed(self, end: int, latest_at: int, overage: list[Row]) -> Observed:
@@ -140,6 +146,7 @@ class OpenRun:
         if above != meter.overage:
             self.changed_at = max(at, self.changed_at)
             self._add_overage(meter, min(self.changed_at, self.limit), at, overage)
+            meter.overage_area = meter.overage_area_in(self.since, self.changed_at)
             meter.overage, meter.overage_since = above, self.changed_at
 
     def _add_overage(self, meter: Meter, end: int, latest_at: int, overage: list[Row]) -> None:
@@ -147,24 +154,30 @@ class OpenRun:
             worker, job = self.key
             start, ongoing = meter.overage_since, end == OPEN
             end = latest_at if ongoing else end
-            overage.append((worker, job, start, end, ongoing, meter.resource, meter.overage))
+            row: Row = worker, job, self.start, start, end, ongoing, meter.resource, meter.overage
+            overage.append(row)
 
     def _stretch(self, end: int, measured_until: int) -> Stretch:
-        devices, amounts, holdings = self.devices or _NO_DEVICES, self.amounts, []
+        amounts, holdings = self.amounts, []
         for resource, amount in amounts.items():
-            holdings.append(self._holding(resource, amount, devices.get(resource), measured_until))
+            holdings.append(self._holding(resource, amount, end, measured_until))
         for meter in self.meters:
             if meter.resource not in amounts and meter.peak != ABSENT:
-                holdings.append(self._holding(meter.resource, 0, None, measured_until))
+                holdings.append(self._holding(meter.resource, 0, end, measured_until))
         return Stretch(self.since, end, self.labels, self.job.estimated, self.suspended, holdings)
 
-    def _holding(
-        self, resource: str, amount: int, devices: tuple[str, ...] | None, end: int
-    ) -> Holding:
-        meter = self._meter(resource)
+    def _holding(self, resource: str, amount: int, end: int, measured_until: int) -> Holding:
+        meter, devices = self._meter(resource), None
+        if self.devices and resource in self.amounts:
+            devices = self.devices.get(resource)
         if meter is None or meter.peak == ABSENT:
-            return Holding(resource, amount, devices, None, None, False)
-        return Holding(resource, amount, devices, meter.peak, meter.mean(end), meter.exceeded)
+            return Holding(resource, amount, devices, None, None, None, None)
+        area = None
+        if meter.exceeded and self.changed_at <= end < OPEN:  # Or the sum has too much in it.
+            total = meter.overage_area_in(self.since, end)
+            area = total if total <= _GREATEST_AREA else None
+        mean, exceeded_in = meter.mean(measured_until), self.start if meter.exceeded else None
+        return Holding(resource, amount, devices, meter.peak, mean, exceeded_in, area)
 
     def save(self) -> SavedRun:
         meters = [meter.save() for meter in self.meters]
@@ -175,7 +188,7 @@ class OpenRun:
 def restore_run(key: JobKey, job: Job, saved: SavedRun) -> OpenRun:
     run = OpenRun(key, job, saved.start, saved.limit, saved.contested)
     run.since, run.changed_at, run.stretches = saved.since, saved.changed_at, saved.stretches
-    run.meters = [_restore_meter(meter) for meter in saved.meters]
+    run.meters = tuple([_restore_meter(meter) for meter in saved.meters])
     return run
 
 

@@ -64,6 +64,9 @@ class Database(Protocol):
     def given(self, columns: Mapping[str, Sequence[Any]]) -> str:
         """SQL for a table of these values."""
 
+    def stored(self, sql: str) -> str:
+        """SQL for a table of its rows. DuckDB then knows how many there are, to plan a join."""
+
     def rows(self, sql: str) -> list[Any]: ...
 
 

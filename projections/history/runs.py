@@ -7,7 +7,7 @@ new run. History remembers every run: a start or a listing that is dated within 
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import Final, final
+from typing import Final, cast, final
 
 from msgspec.structs import replace
 
@@ -18,6 +18,7 @@ from resledger.projections.history.billing import Row
 from resledger.projections.history.bills import Bills
 from resledger.projections.history.evidence import OPEN, JobKey, Observed, Record, SavedTrack
 from resledger.projections.history.open_run import OpenRun, restore_run
+from resledger.schemas.amounts import Amount
 from resledger.schemas.events import (
     Event,
     JobAccounted,
@@ -25,6 +26,7 @@ from resledger.schemas.events import (
     JobResized,
     JobStarted,
     ListedJob,
+    PoolReported,
     Resync,
     Rusage,
     WorkerEvent,
@@ -58,25 +60,21 @@ class RunTracker:
         self._listener = rules.ChargeListener(Counter())
 
     def apply(self, offset: int, event: WorkerEvent) -> Worker | None:
-        """The worker's facts, unless the event was left out."""
+        """The worker's facts, unless the event was left out, or is a tick or a report."""
         track = self.tracks.get(event.worker)
         if track is None:
             track = self.tracks[event.worker] = Track(event.worker, Worker(), self.forgotten_until)
         worker, at = track.worker, int(event.at)
+        if type(event) is Rusage:
+            self._tick(track, offset, event, at)
+            return None
+        if type(event) is PoolReported:
+            rules.advance(worker, at)
+            return None
         news = self._news(track, event, at)
-        if news is None:
+        if news is None or rules.apply(worker, offset, news, self._listener) is not None:
             return None
-        if rules.apply(worker, offset, news, self._listener) is not None:
-            if type(news) is Rusage:
-                track.skipped_until = max(track.skipped_until, at)
-            return None
-        if type(news) is Rusage:
-            for resource, samples in news.usage.items():
-                for name in samples:
-                    run = track.runs.get(name)
-                    if run is not None:
-                        run.sample(resource, at, self.overage)
-        elif type(news) is JobStarted or type(news) is JobFinished or type(news) is JobResized:
+        if type(news) is JobStarted or type(news) is JobFinished or type(news) is JobResized:
             self._update(track, news.job, at)
         elif type(news) is Resync or _is_removal(news):
             for name in list(track.runs) + [one for one in worker.jobs if one not in track.runs]:
@@ -111,10 +109,20 @@ class RunTracker:
         for run in doubted:
             run.contested = self._bills.has_records(run.key, run.start)
 
+    def _tick(self, track: Track, offset: int, event: Rusage, at: int) -> None:
+        if at <= track.skipped_until:
+            return
+        if rules.apply(track.worker, offset, event, self._listener) is not None:
+            track.skipped_until = at
+            return
+        for resource, samples in cast("dict[str, dict[str, Amount]]", event.usage).items():
+            for name in samples:
+                run = track.runs.get(name)
+                if run is not None:
+                    run.sample(resource, at, self.overage)
+
     def _news(self, track: Track, event: WorkerEvent, at: int) -> WorkerEvent | None:
         """The event, less whatever repeats a past that the fold has forgotten."""
-        if type(event) is Rusage:
-            return None if at <= track.skipped_until else event
         if type(event) is JobStarted:
             return None if self._was_running(track, event.job, at) else event
         if type(event) is JobFinished:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Final, Literal, NamedTuple
 
-Kind = Literal["text", "texts", "time", "flag", "count", "amount"]
+Kind = Literal["text", "texts", "time", "flag", "count", "amount", "area"]
 Rows = dict[str, list[tuple[Any, ...]]]  # By table.
 
 
@@ -11,7 +11,7 @@ class HistoryTable(NamedTuple):
     name: str
     columns: Mapping[str, Kind]
     span: tuple[str, str]  # The columns that say when a row begins and ceases to matter.
-    order: str = ""  # Of the rows in a file, if a query gains by it.
+    order: str = ""  # Of the rows in a merged file, if a query gains by it.
 
 
 _INTERVAL: Final[Mapping[str, Kind]] = {"started_at": "time", "ended_at": "time", "ongoing": "flag"}
@@ -34,14 +34,22 @@ RUNS: Final = HistoryTable(
         "devices": "texts",
         "peak": "amount",
         "mean": "amount",
-        "exceeded": "flag",
+        "exceeded_in": "time",
+        "overage_area": "area",  # A recorder gives its digits, since few fit in 64 bits.
         "weight": "count",
     },
     _SPAN,
 )
 OVERAGE: Final = HistoryTable(
     "overage",
-    {"worker": "text", "job": "text", **_INTERVAL, "resource": "text", "amount": "amount"},
+    {
+        "worker": "text",
+        "job": "text",
+        "run_started_at": "time",
+        **_INTERVAL,
+        "resource": "text",
+        "amount": "amount",
+    },
     _SPAN,
 )
 STATES: Final = HistoryTable(
@@ -79,6 +87,7 @@ CHANGES: Final = HistoryTable(
         "number": "count",
         "changed_at": "time",
         **dict.fromkeys(("kind", "name", "change", "detail"), "text"),
+        "worker": "text",  # Its name, if it is a worker's. An account's counter is not the account.
     },
     ("changed_at", "changed_at"),
 )

@@ -2,6 +2,9 @@
 
 Sums are whole numbers, so usage over adjoining periods adds up exactly. The charge is the
 reservation, and any overage that falls in a time for which the job is billed.
+
+Joining every run to its overages would take most of the time. So a run's row has their sum, and
+only rows that are cut, by a record or the edge of a period or bucket, are joined.
 """
 
 from collections import Counter, defaultdict
@@ -10,6 +13,8 @@ from decimal import Decimal
 from fractions import Fraction
 from itertools import chain
 from typing import Any, Final
+
+from msgspec.structs import replace
 
 from resledger.projections.fold.topology import Topology
 from resledger.projections.history.amounts import (
@@ -27,6 +32,7 @@ from resledger.projections.history.question import (
     limited,
     listed,
     matching,
+    moment,
     on_machines,
     spans,
 )
@@ -34,6 +40,9 @@ from resledger.projections.history.schema import OVERAGE, RUNS
 from resledger.schemas.amounts import MILLION
 from resledger.schemas.history_rows import UsageRow
 from resledger.schemas.times import as_datetime
+
+_IS_CUT: Final = """exceeded_in IS NOT NULL
+    AND (overage_area IS NULL OR a != epoch_us(started_at) OR b != epoch_us(ended_at))"""
 
 
 def _columns(asked: Asked) -> list[str]:
@@ -65,28 +74,46 @@ def _select(database: Database, asked: Asked) -> list[tuple[Any, ...]]:
     if (accounts := _accounts(asked, database.topology)) is not None:
         where["account"] = accounts
     runs = spans(database, RUNS, asked, matching(database, where), on_machines(database))
-    workers = matching(database, {"worker": where["worker"]} if "worker" in where else {})
-    above = f"""(
-        SELECT runs.* REPLACE (greatest(runs.a, o.a) AS a, least(runs.b, o.b) AS b), amount
-        FROM {runs} runs JOIN {spans(database, OVERAGE, asked, workers)} o
-            USING (worker, job, resource)
-        WHERE exceeded AND runs.a < o.b AND o.a < runs.b
-    )"""
     if asked.bucket:
-        buckets = buckets_for(database, runs, asked.bucket, asked.zone)
-        runs, above = buckets.split(runs), buckets.split(above)
-    columns = listed(_columns(asked))
-    sums = limited(
+        runs = buckets_for(database, runs, asked.bucket, asked.zone).split(runs)
+    sums: Counter[tuple[Any, ...]] = Counter()
+    cuts: list[int] = []
+    for *key, source, reserved, overage, first, last in limited(
         database,
-        f"""
-        SELECT {columns} resource, source, sum(reserved * (weight * (b - a)))
-        FROM {runs} GROUP BY ALL
-        UNION ALL
-        SELECT {columns} resource, 'overage', sum(amount * (weight * (b - a)))
-        FROM {above} GROUP BY ALL
-        """,
+        f"""SELECT {listed(_columns(asked))} resource, source, sum(reserved * (weight * (b - a))),
+            coalesce(sum(if(is_cut, NULL, overage_area) * weight), 0),
+            min(if(is_cut, a, NULL)), max(if(is_cut, b, NULL))
+        FROM (SELECT *, {_IS_CUT} AS is_cut FROM {runs}) GROUP BY ALL""",
+    ):
+        sums[*key, source] += millionths(reserved)
+        sums[*key, "overage"] += millionths(overage)
+        cuts += () if first is None else (first, last)
+    if cuts:
+        narrowed = replace(asked, since=min(cuts), until=max(cuts))
+        for *key, overage in _overage_of_cut(database, runs, narrowed):
+            sums[*key, "overage"] += millionths(overage)
+    return [(*key, count) for key, count in sums.items() if count]
+
+
+def _overage_of_cut(database: Database, runs: str, asked: Asked) -> list[Any]:
+    """The period need only hold all the rows that are cut.
+
+    An earlier run's overage may reach into them, if its finish was dated before its last samples.
+    """
+    columns = _columns(asked)
+    cut = database.stored(
+        f"""SELECT {listed({*columns, "worker", "job", "resource"})} exceeded_in, weight, a, b
+        FROM {runs}
+        WHERE started_at < {moment(asked.end)} AND ended_at > {moment(asked.since)}
+            AND {_IS_CUT}"""
     )
-    return [(*row[:-1], millionths(row[-1])) for row in sums if row[-1]]
+    return limited(
+        database,
+        f"""SELECT {listed(columns)} resource,
+            sum(amount * (weight * (least(cut.b, o.b) - greatest(cut.a, o.a))))
+        FROM {spans(database, OVERAGE, asked)} o JOIN {cut} cut USING (worker, job, resource)
+        WHERE cut.a < o.b AND o.a < cut.b AND run_started_at >= exceeded_in GROUP BY ALL""",
+    )
 
 
 class _Sums:

@@ -25,6 +25,7 @@ _TYPES: Final[Mapping[Kind, Any]] = {
     "flag": pa.bool_(),
     "count": pa.int64(),
     "amount": pa.int64(),
+    "area": pa.string(),
 }
 _WIDE_TYPES: Final = {**_TYPES, "amount": pa.decimal128(31, 0)}  # Ten times as slow to fill.
 _PARQUET: Final = "FORMAT parquet, COMPRESSION zstd, COMPRESSION_LEVEL 1, PARQUET_VERSION v2"
@@ -74,6 +75,10 @@ class Session:
         }
         return self._register(pa.table(arrays))
 
+    def stored(self, sql: str) -> str:
+        self.connection.execute(f"CREATE TEMPORARY TABLE {(name := next(self._names))} AS {sql}")
+        return name
+
     def unwritten(self, table: HistoryTable, rows: list[tuple[Any, ...]], horizon: int = 0) -> str:
         """SQL for a recorder's rows. What is ongoing lasts at least until `horizon`."""
         try:
@@ -81,7 +86,7 @@ class Session:
         except OverflowError:
             array = pa.array(rows, _row_type(table, _WIDE_TYPES))
         columns = {
-            name: from_fold(name) if kind == "amount" else f'"{name}"'
+            name: from_fold(name) if kind in ("amount", "area") else f'"{name}"'
             for name, kind in table.columns.items()
         }
         if horizon and "ongoing" in columns:

@@ -14,13 +14,14 @@ import fcntl
 import logging
 import os
 import shutil
+import stat
 import time
 import weakref
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from tempfile import mkdtemp
+from tempfile import gettempdir, mkdtemp
 from typing import Final
 
 import msgspec
@@ -37,7 +38,7 @@ from resledger.streams.util.disk import sync
 logger = logging.getLogger(__name__)
 
 # Raise the second when a table changes, or when the same log would now give other rows.
-FORMAT: Final = codec.FORMAT, 1
+FORMAT: Final = codec.FORMAT, 2
 _RETIRED_SECONDS: Final = 600
 
 
@@ -65,13 +66,37 @@ class Superseded(LedgerError):
     """Someone else has written the partition's history, or is writing it."""
 
 
-def history_root(address: LogAddress) -> Path:
+def history_root(address: LogAddress, writing: bool = False) -> Path:
+    """The usual folder, or for a user who cannot write there, one among the temporary files."""
+    usual = usual_root(address)
+    if _can_write(usual) or (not writing and os.access(usual / ".heads", os.R_OK)):
+        return usual
+    with suppress(OSError):
+        (private := Path(gettempdir(), f"resledger-{os.getuid()}")).mkdir(0o700, exist_ok=True)
+        status = private.lstat()  # Anyone could have made it first.
+        if stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid():
+            private.chmod(0o700)
+            return private / f"{zlib.crc32(bytes(usual)):08x}-{usual.name}"
+    return usual
+
+
+def _can_write(folder: Path) -> bool:
+    """Or make it. A user with no home has a folder that begins with a bare `~`."""
+    nearest = next(filter(os.path.lexists, (folder, *folder.parents)), folder)
+    return folder.is_absolute() and os.access(nearest, os.W_OK | os.X_OK) and nearest.is_dir()
+
+
+def usual_root(address: LogAddress) -> Path:
     if isinstance(address, Embedded):
         return Path(f"{address.path.resolve()}-history")
     from platformdirs import user_state_path
 
     name = f"{address.namespace}@{min(address.servers).lower()}"
-    return user_state_path("resledger") / "history" / name.translate(str.maketrans(":", "_", "[]"))
+    try:
+        state = user_state_path("resledger")
+    except RuntimeError:  # The user has no home.
+        state = Path("~/.local/state/resledger")
+    return state / "history" / name.translate(str.maketrans(":", "_", "[]"))
 
 
 def has_history(address: LogAddress) -> bool:
@@ -80,9 +105,10 @@ def has_history(address: LogAddress) -> bool:
 
 def discard_history(address: LogAddress) -> None:
     """The heads first, so that a kill leaves nothing that counts."""
-    for folder in history_root(address) / ".heads", history_root(address):
-        with suppress(FileNotFoundError):
-            shutil.rmtree(folder)
+    for root in history_root(address, writing=True), history_root(address):
+        for folder in root / ".heads", root:
+            with suppress(FileNotFoundError):
+                shutil.rmtree(folder)
 
 
 class Folder:
@@ -91,7 +117,7 @@ class Folder:
     def __init__(self, address: LogAddress | None, partition: int, scratch: Path | None) -> None:
         self.partition = partition
         self._address = address
-        self._root = history_root(address) if address else scratch or Path()
+        self._root = history_root(address, writing=not scratch) if address else scratch or Path()
         self._head = self._root / ".heads" / str(partition)
         self._drafts, self._is_scratch = scratch, scratch is not None
         self._abandon: Callable[[], object] = bool

@@ -12,7 +12,7 @@ from resledger.projections.history.evidence import JobKey
 from resledger.projections.history.question import moment
 from resledger.projections.history.recorder import Present, Recorder
 from resledger.projections.history.saved import SavedRecorder
-from resledger.projections.history.schema import HISTORY_TABLES, HistoryTable
+from resledger.projections.history.schema import HISTORY_TABLES
 from resledger.projections.shard.shard import Shard
 from resledger.schemas.batch import EventBatch
 from resledger.schemas.times import END_OF_TIME
@@ -67,7 +67,7 @@ class PartitionHistory:
                 times = min(map(first, rows)), max(map(last, rows))
                 file = File(name, self._written, self.offset, *times)
                 with session() as database:
-                    sql = _ordered(table, database.unwritten(table, rows))
+                    sql = database.unwritten(table, rows)
                     self._add(file, database.write(sql, self.folder.draft(file)))
         self._written = self.offset
 
@@ -82,7 +82,8 @@ class PartitionHistory:
                 with session() as database:
                     sql = database.files(map(self.folder.path, small))
                     sql = netted(sql) if "weight" in table.columns else sql
-                    rows = database.write(_ordered(table, sql), self.folder.draft(file))
+                    sql = f"FROM ({sql}) ORDER BY {table.order}" if table.order else sql
+                    rows = database.write(sql, self.folder.draft(file))
                 self.files = [one for one in self.files if one not in small]
                 self._add(file, rows)
                 for one in small:
@@ -131,10 +132,6 @@ def netted(runs: str) -> str:
     return f"""FROM ({runs}) ANTI JOIN {undone}
         UNION ALL SELECT * EXCLUDE (weight), sum(weight)::BIGINT
         FROM ({runs}) SEMI JOIN {undone} GROUP BY ALL HAVING sum(weight) != 0"""
-
-
-def _ordered(table: HistoryTable, sql: str) -> str:
-    return f"FROM ({sql}) ORDER BY {table.order}" if table.order else sql
 
 
 def _due(files: list[File]) -> list[File]:

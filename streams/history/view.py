@@ -62,5 +62,8 @@ class HistoryDatabase:
     def given(self, columns: Mapping[str, Sequence[Any]]) -> str:
         return self._session.given(columns)
 
+    def stored(self, sql: str) -> str:
+        return self._session.stored(sql)
+
     def rows(self, sql: str) -> list[Any]:
         return self._session.rows(sql)

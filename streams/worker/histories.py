@@ -14,6 +14,7 @@ from resledger.projections.history.question import Asked, Question, time_now
 from resledger.projections.shard.shard import count_rejected
 from resledger.schemas.errors import Unavailable
 from resledger.schemas.position import TOPOLOGY
+from resledger.streams.history.folder import history_root, usual_root
 from resledger.streams.history.follower import Follower, in_thread
 from resledger.streams.history.partition import PartitionHistory
 from resledger.streams.history.view import View
@@ -28,6 +29,9 @@ _RETRY_SECONDS: Final = 30
 
 
 async def keep_histories(owned: OwnedShards) -> None:
+    usual, root = usual_root(owned.log.address), history_root(owned.log.address, writing=True)
+    if root != usual:
+        logger.warning("History is kept in %s, since %s cannot be written.", root, usual)
     while True:
         for held in list(owned.held.values()):
             if held.history is None:
