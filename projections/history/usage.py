@@ -14,8 +14,6 @@ from fractions import Fraction
 from itertools import chain
 from typing import Any, Final
 
-from msgspec.structs import replace
-
 from resledger.projections.fold.topology import Topology
 from resledger.projections.history.amounts import (
     amount_of,
@@ -77,41 +75,45 @@ def _select(database: Database, asked: Asked) -> list[tuple[Any, ...]]:
     if asked.bucket:
         runs = buckets_for(database, runs, asked.bucket, asked.zone).split(runs)
     sums: Counter[tuple[Any, ...]] = Counter()
-    cuts: list[int] = []
-    for *key, source, reserved, overage, first, last in limited(
+    # The cut rows at the period's end are joined apart from the rest, which are usually all at its
+    # start. Then neither join reads what lies between.
+    sided = f"(SELECT *, if({_IS_CUT}, b = {asked.end}, NULL) AS cut_last FROM {runs})"
+    reach: dict[bool, list[int]] = defaultdict(list)
+    for *key, source, cut_last, reserved, overage, first, last in limited(
         database,
-        f"""SELECT {listed(_columns(asked))} resource, source, sum(reserved * (weight * (b - a))),
-            coalesce(sum(if(is_cut, NULL, overage_area) * weight), 0),
-            min(if(is_cut, a, NULL)), max(if(is_cut, b, NULL))
-        FROM (SELECT *, {_IS_CUT} AS is_cut FROM {runs}) GROUP BY ALL""",
+        f"""SELECT {listed(_columns(asked))} resource, source, cut_last,
+            sum(reserved * (weight * (b - a))), sum(overage_area * weight), min(a), max(b)
+        FROM {sided} GROUP BY ALL""",
     ):
         sums[*key, source] += millionths(reserved)
-        sums[*key, "overage"] += millionths(overage)
-        cuts += () if first is None else (first, last)
-    if cuts:
-        narrowed = replace(asked, since=min(cuts), until=max(cuts))
-        for *key, overage in _overage_of_cut(database, runs, narrowed):
+        if cut_last is not None:
+            reach[cut_last] += first, last
+        elif overage:
+            sums[*key, "overage"] += millionths(overage)
+    for cut_last, times in reach.items():
+        cut = f"(FROM {sided} WHERE cut_last = {cut_last})"
+        for *key, overage in _overage_of(database, cut, _columns(asked), min(times), max(times)):
             sums[*key, "overage"] += millionths(overage)
     return [(*key, count) for key, count in sums.items() if count]
 
 
-def _overage_of_cut(database: Database, runs: str, asked: Asked) -> list[Any]:
-    """The period need only hold all the rows that are cut.
+def _overage_of(
+    database: Database, runs: str, columns: list[str], since: int, until: int
+) -> list[Any]:
+    """For some rows of `runs`, which all lie in that period.
 
     An earlier run's overage may reach into them, if its finish was dated before its last samples.
     """
-    columns = _columns(asked)
     cut = database.stored(
         f"""SELECT {listed({*columns, "worker", "job", "resource"})} exceeded_in, weight, a, b
-        FROM {runs}
-        WHERE started_at < {moment(asked.end)} AND ended_at > {moment(asked.since)}
-            AND {_IS_CUT}"""
+        FROM {runs} WHERE started_at < {moment(until)} AND ended_at > {moment(since)}"""
     )
     return limited(
         database,
         f"""SELECT {listed(columns)} resource,
             sum(amount * (weight * (least(cut.b, o.b) - greatest(cut.a, o.a))))
-        FROM {spans(database, OVERAGE, asked)} o JOIN {cut} cut USING (worker, job, resource)
+        FROM {spans(database, OVERAGE, Asked(since, until))} o
+        JOIN {cut} cut USING (worker, job, resource)
         WHERE cut.a < o.b AND o.a < cut.b AND run_started_at >= exceeded_in GROUP BY ALL""",
     )
 
