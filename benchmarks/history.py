@@ -78,7 +78,7 @@ def copy_back(log, steps, copies):
             with session() as database:
                 rows = database.files([folder.path(file)])
                 database.write(f"SELECT * REPLACE ({', '.join(moved)}) {rows}", folder.draft(new))
-            head.files.append(replace(new, size=folder.path(new).stat().st_size))
+            head.files.append(folder.measured(new))
     head.files.sort(key=lambda one: one.start)
     folder.commit(head)
 

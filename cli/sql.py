@@ -1,6 +1,7 @@
 """The sql command."""
 
 import asyncio
+import re
 import sys
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -21,6 +22,7 @@ from resledger.streams.log.address import Address
 from resledger.streams.replay.replay import Moment, find_bound
 
 _PLAIN: Final = ("int", "decimal", "double", "float", "boolean", "varchar")  # How their names end.
+_UNWRITABLE: Final = re.compile(r"\b(INTERVAL|UNION)\b")
 
 
 @click.command()
@@ -61,10 +63,19 @@ async def _run(statement: str, address: Address, moment: Moment, form: str) -> N
 def _stream_parquet(result: Any) -> None:
     import pyarrow.parquet as pq
 
-    batches = result.to_arrow_reader(100_000)
+    result = result.project("*")  # Which gives repeated names a number.
+    columns = [  # pyarrow cannot write these types.
+        f'#{n}{"::VARCHAR" * bool(_UNWRITABLE.search(str(kind)))} AS "{name}"'
+        for n, (name, kind) in enumerate(zip(map(_doubled, result.columns), result.types), 1)
+    ]
+    batches = result.project(", ".join(columns)).to_arrow_reader(100_000)
     with pq.ParquetWriter(sys.stdout.buffer, batches.schema, compression="zstd") as writer:
         for batch in batches:
             writer.write_batch(batch)
+
+
+def _doubled(name: str) -> str:
+    return name.replace('"', '""')
 
 
 def _print(result: Any, form: str) -> None:

@@ -6,11 +6,13 @@ import shutil
 import signal
 import subprocess
 import sys
+from io import BytesIO
 from pathlib import Path
 from random import Random
 
 import aiohttp
 import duckdb
+import pyarrow.parquet as pq
 import pytest
 from msgspec.structs import asdict
 
@@ -39,7 +41,7 @@ from resledger.schemas.events import JobAccounted
 from resledger.schemas.times import SECOND, as_datetime
 from resledger.streams import Producer
 from resledger.streams.checkpoints import retained
-from resledger.streams.history.folder import history_root
+from resledger.streams.history.folder import Folder, history_root
 from resledger.streams.history.follower import Follower
 from resledger.streams.history.local import open_history
 from resledger.streams.log.address import EventsFile, parse_log
@@ -52,7 +54,7 @@ from resledger.streams.simulation.faulty_scheduler import DeltaScheduler
 from resledger.streams.worker.catch_up import catch_up
 
 from histories import answer, empty_history, feed
-from support import ROOT, ask, event, run
+from support import RESLEDGER, ROOT, ask, event, run
 
 
 def story(seed=1, workers=6, steps=60):
@@ -146,10 +148,13 @@ async def test_history_is_used_and_verify_finds_a_wrong_row(embedded_log):
     for name in b"bio", b"chem", b"astro":  # Some are stored as they are, and some compressed.
         runs.write_bytes(runs.read_bytes().replace(name, name.upper()))
     assert runs.read_bytes() != right
+    assert "`resledger reset`" in run("usage", "--from", embedded_log, status=1).stderr
+    kept = Folder(parse_log(embedded_log), 0, None)  # As if it had been written wrongly.
+    head = kept.read_head()
+    head.files = [kept.measured(one) for one in head.files]
+    kept.commit(head)
     said = run("verify", "--from", embedded_log, "--local", status=3).stdout
     assert "first difference is in the history of runs/n" in said
-    runs.write_bytes(bytes(len(right)))
-    assert "`resledger reset`" in run("usage", "--from", embedded_log, status=1).stderr
 
 
 @pytest.mark.parametrize("damage", ["file", "head", "another log"])
@@ -334,6 +339,9 @@ async def test_a_worker_serves_its_tables_while_history_is_lacking(embedded_log,
         assert spare.stat().st_mode & 0o777 == 0o700
         shutil.rmtree(spare)
         assert await client.ask(USAGE) == wanted
+        for damage in Path.unlink, lambda path: path.write_bytes(bytes(path.stat().st_size)):
+            damage(next(spare.glob("*/runs/*")))
+            assert await client.ask(USAGE) == wanted
 
 
 def test_a_user_with_no_home_has_a_folder(monkeypatch, tmp_path):
@@ -349,3 +357,23 @@ async def test_history_tells_no_more_people_than_the_log_does(embedded_log):
     Path(embedded_log).chmod(0o640)
     run("catch-up", "--from", embedded_log)
     assert folder(embedded_log).stat().st_mode & 0o777 == 0o750
+    await publish(embedded_log, [event("worker_status", 2, status="OK")])
+    Path(embedded_log).chmod(0o600)
+    owner = (1234, 4321) if os.getuid() == 0 else (os.getuid(), os.getgid())
+    os.chown(embedded_log, *owner)
+    run("catch-up", "--from", embedded_log)
+    status = folder(embedded_log).stat()
+    assert (status.st_mode & 0o777, status.st_uid, status.st_gid) == (0o700, *owner)
+
+
+async def test_history_may_be_a_link_and_have_a_bracket_in_its_path(tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    await publish(log := str(tmp_path / "a[1].db"), STORY[:300])
+    Path(f"{log}-history").symlink_to(disk)
+    run("catch-up", "--from", log)
+    longest = "SELECT max(ended_at - started_at) AS longest FROM runs"
+    command = [*RESLEDGER, "sql", "--from", log, longest, "--format", "parquet"]
+    written = subprocess.run(command, capture_output=True, check=True).stdout
+    assert pq.read_table(BytesIO(written)).to_pylist() == ask("sql", log, longest)
+    run("reset", "--from", log)
+    assert not list(disk.iterdir())

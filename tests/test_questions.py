@@ -3,6 +3,7 @@
 import io
 import json
 from collections import Counter
+from datetime import datetime
 from decimal import Decimal
 from subprocess import run as run_process
 
@@ -19,7 +20,7 @@ from resledger.projections import (
     UTILIZATION,
 )
 from resledger.projections.history.rates import parse_rates
-from resledger.schemas import BadInput, micros, to_json
+from resledger.schemas import BadInput, from_json, micros, to_json
 from resledger.schemas.events import MAX_AMOUNT
 from resledger.schemas.times import SECOND
 from resledger.streams.simulation.cluster import Workload, simulate
@@ -67,6 +68,35 @@ def test_utilization_says_where_the_capacity_went(writes):
         ("down", "not responding", 80),
     ]
     assert rows[0].share == {"cpu": 0.0625}
+
+
+def test_a_forgotten_workers_events_count_once_if_they_are_sent_again():
+    once = [*A_NODES_DAY, from_json({"type": "round", "at": 2 * HOUR, "round": 1})]
+    assert answer(UTILIZATION, once * 2) == answer(UTILIZATION, once)
+
+
+@pytest.mark.parametrize("at_a_time", [1, 100])
+def test_holding_too_much_hides_no_idleness_at_another_time(monkeypatch, at_a_time):
+    monkeypatch.setattr("resledger.projections.history.utilization._RUNS_AT_A_TIME", at_a_time)
+    jobs = [start(0, reserved={"cpu": 7}), start(10, "b", reserved={"cpu": 5})]
+    events = [A_NODES_DAY[0], *jobs, event("job_finished", 30, job="a"), status(40, "REMOVED")]
+    seconds = {row.state: row.seconds["cpu"] for row in answer(UTILIZATION, events)}
+    assert seconds == {"allocated": 7 * 30 + 5 * 30, "idle": 1 * 10 + 3 * 10}
+
+
+@pytest.mark.parametrize("change", ["2026-04-04T15:00:00Z", "2026-10-03T15:30:00Z"])
+def test_hours_follow_a_change_of_half_an_hour(change):
+    at = int(datetime.fromisoformat(change).timestamp())
+    events = [start(at - HOUR), event("job_finished", at + 3 * HOUR // 2, job="a")]
+    rows = answer(USAGE, events, bucket="hour", zone="Australia/Lord_Howe")
+    assert [row.reserved_seconds["cpu"] for row in rows] == [2 * HOUR, HOUR, 2 * HOUR]
+
+
+def test_rates_that_no_worker_could_be_sent_are_refused():
+    with pytest.raises(BadInput, match="nor from"):
+        parse_rates("cpu = 1e999999999999999999999")
+    with pytest.raises(BadInput, match="in an address"):
+        parse_rates("\n".join(f'"{"ø" * 9}{n}" = 1' for n in range(150)))
 
 
 def test_a_worker_counts_in_each_of_its_partitions_and_once_in_all():

@@ -8,7 +8,7 @@ from random import Random
 
 import pytest
 
-from resledger.projections.history.listings import CHANGES, RUNS
+from resledger.projections.history.listings import CHANGES, NAMES, RUNS
 from resledger.projections.history.usage import USAGE
 from resledger.schemas import from_json, to_json
 
@@ -91,7 +91,17 @@ def test_a_record_corrects_the_estimate_wherever_it_lies(seen, records, reserved
 def test_the_charge_under_a_record_adds_the_overage_within_its_time():
     seen = [start(100, 2), tick(110, 5), tick(190, 3), finish(230)]
     for writes in (), range(5):
-        assert cpu([*seen, record(100, 200, pauses=[(120, 130)])], writes) == (900, 900 + 220, 0)
+        for size, above in (2, 220), (1, 220 + 80), (4, 70), (10, 0):
+            paused = record(100, 200, size, pauses=[(120, 130)])
+            assert cpu([*seen, paused], writes) == (90 * size, 90 * size + above, 0)
+
+
+def test_a_record_is_superseded_by_date_and_not_by_order():
+    wrong, right = record(0, 100, 8, at=110, account="a"), record(0, 100, 2, at=500, account="b")
+    for events in [right, wrong], [wrong, right, wrong]:
+        for writes in (), range(3):
+            assert cpu(events, writes) == (200, 200, 0)
+            assert [one.name for one in answer(NAMES, events, writes, by=("account",))] == ["b"]
 
 
 def test_a_run_is_not_charged_for_samples_that_outlasted_the_one_before():

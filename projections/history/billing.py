@@ -50,12 +50,13 @@ def bill(key: JobKey, evidence: list[Evidence], latest_at: int, rows: list[Row])
 
 
 def _standing(evidence: list[Evidence]) -> list[Record]:
-    """A later record supersedes one with the same key."""
-    latest = {
-        (one.start, one.end if one.continued else OPEN): one
-        for one in evidence
-        if isinstance(one, Record)
-    }
+    """A record supersedes one with the same key that is not dated after it."""
+    latest: dict[Span, Record] = {}
+    for one in evidence:
+        if isinstance(one, Record):
+            key = one.start, one.end if one.continued else OPEN
+            if key not in latest or latest[key].at <= one.at:
+                latest[key] = one
     return list(latest.values())
 
 

@@ -50,7 +50,8 @@ def _edges(first: int, last: int, size: Bucket, zone: tzinfo) -> list[int]:
     if last - first > MAX_BUCKETS * HOUR * {"hour": 1, "day": 24, "month": 744}[size]:
         raise BadInput(f"the period has over {MAX_BUCKETS:,} {size}s: give --since and --until")
     try:
-        edges = list(_bounds(first, size, zone))
+        # From an hour before, in case the clocks have just changed by a part of an hour.
+        edges = list(_bounds(max(0, first - HOUR), size, zone))
         while edges[-1] < last:
             edges.append(_bounds(edges[-1], size, zone)[1])
     except (OverflowError, ValueError):
@@ -59,10 +60,12 @@ def _edges(first: int, last: int, size: Bucket, zone: tzinfo) -> list[int]:
 
 
 def _bounds(at: int, size: Bucket, zone: tzinfo) -> tuple[int, int]:
-    hour = as_datetime(at).astimezone(zone).replace(minute=0, second=0, microsecond=0)
+    local = as_datetime(at).astimezone(zone)
     if size == "hour":
-        return _since_epoch(hour), max(_since_epoch(hour) + HOUR, at + 1)
-    day = hour.replace(hour=0, fold=0)  # A day is 23 or 25 hours long when the clocks change.
+        start = at - (local.minute * 60 + local.second) * SECOND - local.microsecond
+        return start, start + HOUR
+    # A day is 23 or 25 hours long when the clocks change.
+    day = local.replace(hour=0, minute=0, second=0, microsecond=0, fold=0)
     if size == "day":
         return _since_epoch(day), _since_epoch(day + timedelta(days=1))
     month = day.replace(day=1)

@@ -51,6 +51,7 @@ class Record(Struct, frozen=True, gc=False, array_like=True, tag=1):
     reserved: dict[str, int]
     suspensions: list[tuple[int, int]]
     continued: bool
+    at: int  # When it was made.
 
 
 Evidence = Observed | Record

@@ -120,16 +120,17 @@ def _select_names(database: Database, asked: Asked) -> list[tuple[Any, ...]]:
         raise BadInput("ask for the names of one kind at a time")
     (kind,), tests = asked.by, matching(database, asked.where)
     column = "coalesce(alias, job)" if kind == "job" else f'"{kind}"'
-    sources = [spans(database, schema.RUNS, asked, tests, on_machines(database), whole=True)]
+    runs = spans(database, schema.RUNS, asked, tests, on_machines(database), whole=True)
+    parts = [f"SELECT {column} AS name, weight FROM {runs}"]
     if {kind, *asked.where} <= {"worker", "resource"}:  # Some have had no job.
-        sources.append(spans(database, schema.STATES, asked, tests, whole=True))
-        sources.append(f"{database.table(schema.REPORTS, asked.since, asked.end)} WHERE {tests}")
-    names = " UNION ALL ".join(f"SELECT {column} AS name FROM {source}" for source in sources)
+        states = spans(database, schema.STATES, asked, tests, whole=True)
+        reports = f"{database.table(schema.REPORTS, asked.since, asked.end)} WHERE {tests}"
+        parts += [f"SELECT {column}, 1 FROM {source}" for source in (states, reports)]
     text = asked.containing.encode(errors="replace").hex()
     return database.rows(
-        f"""SELECT DISTINCT name FROM ({names})
+        f"""SELECT name FROM ({" UNION ALL ".join(parts)})
         WHERE contains(lower(name), lower(decode(unhex('{text}'))))
-        ORDER BY name LIMIT {MAX_NAMES}"""
+        GROUP BY name HAVING sum(weight) > 0 ORDER BY name LIMIT {MAX_NAMES}"""
     )
 
 

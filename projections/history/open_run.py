@@ -50,9 +50,8 @@ class Meter:
         area = self.area + float(self.sample) * float(last)
         return min(self.peak, round(area / float(self.measured + last)))
 
-    def overage_area_in(self, start: int, end: int) -> int:
-        """Given the stretch's start, and a time after the overage last changed."""
-        return self.overage_area + self.overage * (end - max(start, self.overage_since))
+    def overage_area_until(self, end: int) -> int:
+        return self.overage_area + self.overage * (end - self.overage_since)
 
     def save(self) -> SavedMeter:
         return (
@@ -106,11 +105,12 @@ class OpenRun:
             at = self.changed_at = max(at, self.changed_at)
             if at > self.since:
                 self.stretches.append(self._stretch(at, at))
-            self.since, self.labels, self.amounts = at, labels, amounts
-            self.devices, self.suspended = job.devices, job.suspended
             for meter in self.meters:
+                self._set_overage(meter, 0, at, overage)
                 meter.area, meter.measured, meter.sampled_at = 0.0, 0, at
                 meter.peak, meter.overage_area, meter.exceeded = ABSENT, 0, False
+            self.since, self.labels, self.amounts = at, labels, amounts
+            self.devices, self.suspended = job.devices, job.suspended
         for meter in self.meters:
             self._read(meter, job.find(meter.resource), at, overage)
 
@@ -145,17 +145,23 @@ class OpenRun:
         meter.exceeded = meter.exceeded or above > 0
         if above != meter.overage:
             self.changed_at = max(at, self.changed_at)
-            self._add_overage(meter, min(self.changed_at, self.limit), at, overage)
-            meter.overage_area = meter.overage_area_in(self.since, self.changed_at)
-            meter.overage, meter.overage_since = above, self.changed_at
+            self._set_overage(meter, above, self.changed_at, overage)
+
+    def _set_overage(self, meter: Meter, above: int, at: int, overage: list[Row]) -> None:
+        self._add_overage(meter, min(at, self.limit), at, overage)
+        meter.overage_area = meter.overage_area_until(at)
+        meter.overage, meter.overage_since = above, at
 
     def _add_overage(self, meter: Meter, end: int, latest_at: int, overage: list[Row]) -> None:
         if meter.overage and meter.overage_since < end:
             worker, job = self.key
             start, ongoing = meter.overage_since, end == OPEN
             end = latest_at if ongoing else end
-            row: Row = worker, job, self.start, start, end, ongoing, meter.resource, meter.overage
-            overage.append(row)
+            resource, above = meter.resource, meter.overage
+            reserved = self.amounts.get(resource, 0)
+            overage.append(
+                (worker, job, self.start, start, end, ongoing, resource, reserved, above)
+            )
 
     def _stretch(self, end: int, measured_until: int) -> Stretch:
         amounts, holdings = self.amounts, []
@@ -174,7 +180,7 @@ class OpenRun:
             return Holding(resource, amount, devices, None, None, None, None)
         area = None
         if meter.exceeded and self.changed_at <= end < OPEN:  # Or the sum has too much in it.
-            total = meter.overage_area_in(self.since, end)
+            total = meter.overage_area_until(end)
             area = total if total <= _GREATEST_AREA else None
         mean, exceeded_in = meter.mean(measured_until), self.start if meter.exceeded else None
         return Holding(resource, amount, devices, meter.peak, mean, exceeded_in, area)

@@ -11,15 +11,16 @@ cpu = 0
 """
 
 import tomllib
-from decimal import Decimal
+from decimal import Decimal, InvalidOperation
 from fractions import Fraction
 from typing import Any, Final
+from urllib.parse import quote
 
 from msgspec import Struct
 
 from resledger.schemas.errors import BadInput
 
-MAX_RATES_BYTES: Final = 4000  # So that they fit in an address.
+MAX_RATES_BYTES: Final = 7000  # So that they fit in an address.
 _MOST: Final = 10**12
 _SCOPES: Final = "qos", "partition"
 
@@ -60,6 +61,8 @@ def _key(name: str) -> str:
 def parse_rates(text: str) -> Rates:
     try:
         given = tomllib.loads(text.removeprefix("\ufeff"), parse_float=Decimal)
+    except InvalidOperation:
+        raise BadInput("a rate is not 0, nor from 1e-18 to 1e12") from None
     except (ValueError, RecursionError) as error:
         raise BadInput(f"the rates are not TOML such as cpu = 0.02: {error}") from None
     scoped = [
@@ -69,8 +72,8 @@ def parse_rates(text: str) -> Rates:
     rates = Rates(_prices(given, ""), *scoped)
     if not rates.resources:
         raise BadInput("the rates name no resource: write lines such as cpu = 0.02")
-    if len(str(rates).encode()) > MAX_RATES_BYTES:
-        raise BadInput(f"the rates take over {MAX_RATES_BYTES:,} bytes")
+    if len(quote(str(rates))) > MAX_RATES_BYTES:
+        raise BadInput(f"the rates take over {MAX_RATES_BYTES:,} bytes in an address")
     return rates
 
 

@@ -201,7 +201,9 @@ class RunTracker:
                 (one.start, one.end) for one in event.suspensions or ()
             ]
             reserved = fixed_all(event.reserved)
-            record = Record(event.start, event.end, labels, reserved, pauses, event.continued)
+            record = Record(
+                event.start, event.end, labels, reserved, pauses, event.continued, event.at
+            )
             self._bills.add((track.name, event.job), record, True)
             if run := track.runs.get(event.job):
                 run.contested = True

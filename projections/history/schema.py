@@ -48,6 +48,7 @@ OVERAGE: Final = HistoryTable(
         "run_started_at": "time",
         **_INTERVAL,
         "resource": "text",
+        "reserved": "amount",
         "amount": "amount",
     },
     _SPAN,

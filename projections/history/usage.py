@@ -103,15 +103,18 @@ def _overage_of(
     """For some rows of `runs`, which all lie in that period.
 
     An earlier run's overage may reach into them, if its finish was dated before its last samples.
+    A record may have another reservation than the one that a sample was measured against.
     """
     cut = database.stored(
-        f"""SELECT {listed({*columns, "worker", "job", "resource"})} exceeded_in, weight, a, b
+        f"""SELECT {listed({*columns, "worker", "job", "resource"})}
+            reserved, exceeded_in, weight, a, b
         FROM {runs} WHERE started_at < {moment(until)} AND ended_at > {moment(since)}"""
     )
     return limited(
         database,
         f"""SELECT {listed(columns)} resource,
-            sum(amount * (weight * (least(cut.b, o.b) - greatest(cut.a, o.a))))
+            sum(greatest(o.reserved + amount - cut.reserved, 0)
+                * (weight * (least(cut.b, o.b) - greatest(cut.a, o.a))))
         FROM {spans(database, OVERAGE, Asked(since, until))} o
         JOIN {cut} cut USING (worker, job, resource)
         WHERE cut.a < o.b AND o.a < cut.b AND run_started_at >= exceeded_in GROUP BY ALL""",

@@ -26,6 +26,7 @@ from typing import Final
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from resledger.projections.history.schema import HISTORY_TABLES
 from resledger.schemas.errors import LedgerError
@@ -50,6 +51,7 @@ class File(Struct, frozen=True, array_like=True):
     latest: int
     rows: int = 0
     size: int = 0
+    checksum: int = 0
 
 
 class Head(Struct):
@@ -64,6 +66,10 @@ class Head(Struct):
 
 class Superseded(LedgerError):
     """Someone else has written the partition's history, or is writing it."""
+
+
+class DamagedFile(LedgerError):
+    """One that a head lists is missing, or is not as it was written."""
 
 
 def history_root(address: LogAddress, writing: bool = False) -> Path:
@@ -104,11 +110,13 @@ def has_history(address: LogAddress) -> bool:
 
 
 def discard_history(address: LogAddress) -> None:
-    """The heads first, so that a kill leaves nothing that counts."""
+    """The heads first, so that a kill leaves nothing that counts. A link or a mount stays."""
     for root in history_root(address, writing=True), history_root(address):
-        for folder in root / ".heads", root:
+        for name in ".heads", ".drafts", ".retired", *HISTORY_TABLES:
             with suppress(FileNotFoundError):
-                shutil.rmtree(folder)
+                shutil.rmtree(root / name)
+        with suppress(OSError):
+            root.rmdir()
 
 
 class Folder:
@@ -122,6 +130,7 @@ class Folder:
         self._drafts, self._is_scratch = scratch, scratch is not None
         self._abandon: Callable[[], object] = bool
         self._drafted: set[str] = set()
+        self._checked: dict[File, int] = {}  # With when each was last changed.
         self._seen = self._version()
 
     @property
@@ -152,6 +161,24 @@ class Folder:
         if self._drafts and name in self._drafted:
             return self._drafts / name.replace("/", "-")
         return placed if (placed := self._root / name).exists() else self._retired(name)
+
+    def checked(self, file: File) -> Path:
+        """Its path, for reading. A writer deletes a damaged one, so that it is derived again."""
+        with suppress(FileNotFoundError):
+            changed_at = (path := self.path(file)).stat().st_mtime_ns
+            if self._checked.get(file) == changed_at or _file_checksum(path) == file.checksum:
+                self._checked[file] = changed_at
+                return path
+            if not self._is_scratch and self.is_current:
+                path.unlink()
+        advice = ": `resledger reset` has it derived again" * self._is_scratch
+        raise DamagedFile(f"{self._name(file)} of history is missing or damaged{advice}")
+
+    def measured(self, file: File) -> File:
+        """Once its draft is written."""
+        path = self.path(file)
+        self._share(path)
+        return replace(file, size=path.stat().st_size, checksum=_file_checksum(path))
 
     def draft(self, file: File) -> Path:
         """Where to write a new file."""
@@ -188,9 +215,11 @@ class Folder:
             for table in {file.table for file in drafts}:
                 sync(self._root / table)
             self._drafted.clear()
+            self._checked = {one: self._checked[one] for one in head.files if one in self._checked}
             # 3. The head.
             body, draft = msgspec.msgpack.encode(head), self._head.with_suffix(".draft")
             draft.write_bytes(_checksum(body) + body)
+            self._share(draft)
             sync(draft)
             draft.replace(self._head)
             self._seen = self._version()
@@ -208,6 +237,7 @@ class Folder:
     @contextmanager
     def _lock(self) -> Iterator[None]:
         with (self._made(".heads") / f"{self.partition}.lock").open("a+") as lock:
+            self._share(Path(lock.name))
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
@@ -220,14 +250,23 @@ class Folder:
             raise Superseded(f"another process has changed {self._root}")
 
     def _made(self, name: str) -> Path:
-        if not self._root.exists():
-            mode = 0o700
-            if isinstance(self._address, Embedded):  # It tells no more people than the log does.
-                allowed = self._address.path.stat().st_mode & 0o066
-                mode |= allowed | (allowed & 0o044) >> 2
-            self._root.mkdir(mode, parents=True, exist_ok=True)
+        self._root.mkdir(0o700, parents=True, exist_ok=True)
         (self._root / name).mkdir(exist_ok=True)
+        self._share(self._root)
+        self._share(self._root / name)
         return self._root / name
+
+    def _share(self, path: Path) -> None:
+        """With those who may use the embedded log now and no others, even if root writes it."""
+        if not isinstance(self._address, Embedded) or self._is_scratch or path.is_symlink():
+            return
+        log = self._address.path.stat()
+        for owner in log.st_uid, -1:  # Only root may give a file away.
+            with suppress(OSError):
+                os.chown(path, owner, log.st_gid, follow_symlinks=False)
+        mode = 0o600 | log.st_mode & (0o066 if path.stat().st_gid == log.st_gid else 0o006)
+        with suppress(PermissionError):  # It is another's, or its mount fixes the mode.
+            path.chmod(mode | (mode & 0o444) >> 2 if path.is_dir() else mode)
 
     def _name(self, file: File) -> str:
         return f"{file.table}/{self.partition}-{file.start:012}-{file.end:012}.parquet"
@@ -255,6 +294,14 @@ async def usable_heads(log: Log, folders: list[Folder]) -> tuple[dict[int, Head]
     marks = {partition: head.last for partition, head in heads.items()}
     foreign = await codec.foreign(log, marks, ends) if marks else []
     return {partition: head for partition, head in heads.items() if partition not in foreign}, ends
+
+
+def _file_checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
 
 
 def _checksum(body: bytes) -> bytes:

@@ -80,7 +80,7 @@ class PartitionHistory:
                 times = min(one.earliest for one in small), max(one.latest for one in small)
                 file = File(table.name, small[0].start, small[-1].end, *times)
                 with session() as database:
-                    sql = database.files(map(self.folder.path, small))
+                    sql = database.files(map(self.folder.checked, small))
                     sql = netted(sql) if "weight" in table.columns else sql
                     sql = f"FROM ({sql}) ORDER BY {table.order}" if table.order else sql
                     rows = database.write(sql, self.folder.draft(file))
@@ -99,7 +99,7 @@ class PartitionHistory:
         )
 
     def _add(self, file: File, rows: int) -> None:
-        self.files.append(replace(file, rows=rows, size=self.folder.path(file).stat().st_size))
+        self.files.append(self.folder.measured(replace(file, rows=rows)))
         self.files.sort(key=lambda one: one.start)
 
     def _recall(self, keys: Collection[JobKey], since: int) -> list[tuple[str, str, str]]:
@@ -111,7 +111,7 @@ class PartitionHistory:
         with session() as database:
             wanted = database.given({"worker": [k[0] for k in keys], "job": [k[1] for k in keys]})
             return database.rows(
-                f"""SELECT worker, job, detail {database.files(map(self.folder.path, files))}
+                f"""SELECT worker, job, detail {database.files(map(self.folder.checked, files))}
                 SEMI JOIN {wanted} USING (worker, job)
                 WHERE ended_at >= {moment(since)} ORDER BY number"""
             )

@@ -1,5 +1,6 @@
 """A user's own SQL on the history tables. It can read those, and do nothing else."""
 
+import glob
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Final
@@ -47,7 +48,9 @@ def run_sql(view: View, text: str) -> Iterator[duckdb.DuckDBPyRelation]:
         views["episodes"] = _EPISODES.format(database.table(schema.VERDICTS))
         for name, sql in views.items():
             connection.execute(f"CREATE VIEW {name} AS {sql}")
-        paths = ", ".join(quoted(path) for path in database.paths)
+        paths = ", ".join(
+            quoted(one) for path in database.paths for one in {path, glob.escape(path)}
+        )
         connection.execute(
             f"""SET allowed_paths = [{paths}]; SET enable_external_access = false;
             SET lock_configuration = true"""

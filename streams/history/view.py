@@ -8,6 +8,7 @@ from resledger.projections.history.question import Asked, Question
 from resledger.projections.history.recorder import Present
 from resledger.projections.history.schema import HistoryTable
 from resledger.schemas.times import END_OF_TIME
+from resledger.streams.history.folder import DamagedFile
 from resledger.streams.history.partition import Snapshot
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ class View(NamedTuple):
 
         try:
             return attempt()
-        except UnreadableHistory:  # A worker may have retired a file just as we came to open it.
+        except (UnreadableHistory, DamagedFile):  # It may have been retired as we came to open it.
             return attempt()
 
 
@@ -46,7 +47,7 @@ class HistoryDatabase:
 
     def table(self, table: HistoryTable, since: int = 0, until: int = END_OF_TIME) -> str:
         paths = [
-            folder.path(file)
+            folder.checked(file)
             for folder, files, _ in self._view.snapshots
             for file in files
             if file.table == table.name and file.earliest <= until and file.latest >= since

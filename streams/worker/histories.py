@@ -14,7 +14,7 @@ from resledger.projections.history.question import Asked, Question, time_now
 from resledger.projections.shard.shard import count_rejected
 from resledger.schemas.errors import Unavailable
 from resledger.schemas.position import TOPOLOGY
-from resledger.streams.history.folder import history_root, usual_root
+from resledger.streams.history.folder import DamagedFile, history_root, usual_root
 from resledger.streams.history.follower import Follower, in_thread
 from resledger.streams.history.partition import PartitionHistory
 from resledger.streams.history.view import View
@@ -88,15 +88,31 @@ async def select(
     Without `now`, they must be all that the cluster's time depends on.
     """
     async with owned.querying:
-        async with owned.busy:
-            histories, topology = attached(owned, wanted), owned.settled_topology()
-            if now is None:
-                now = time_now((one.recorder.clock for one in histories), topology)
-            snapshots = await in_thread(
-                lambda: [one.snapshot(question.tables, asked.end) for one in histories]
-            )
-            horizon = now if asked.until is None else asked.until
-            view = View(snapshots, topology, owned.topology_changes.rows.copy(), horizon)
-            position = {partition: owned.position[partition] for partition in wanted}
-            rejected = sum(one.recorder.rejected for one in histories)
-        return await in_thread(view.select, question, asked), position, rejected
+        try:
+            return await _select(owned, wanted, question, asked, now)
+        except DamagedFile as error:
+            async with owned.busy:  # Those that are whole are soon attached again.
+                for partition in wanted.keys() & owned.held.keys():
+                    owned.held[partition].detach()
+            raise Unavailable(f"{error}, and is being derived again") from None
+
+
+async def _select(
+    owned: OwnedShards,
+    wanted: Mapping[int, int],
+    question: Question[Any],
+    asked: Asked,
+    now: int | None,
+) -> tuple[Any, dict[int, int], int]:
+    async with owned.busy:
+        histories, topology = attached(owned, wanted), owned.settled_topology()
+        if now is None:
+            now = time_now((one.recorder.clock for one in histories), topology)
+        snapshots = await in_thread(
+            lambda: [one.snapshot(question.tables, asked.end) for one in histories]
+        )
+        horizon = now if asked.until is None else asked.until
+        view = View(snapshots, topology, owned.topology_changes.rows.copy(), horizon)
+        position = {partition: owned.position[partition] for partition in wanted}
+        rejected = sum(one.recorder.rejected for one in histories)
+    return await in_thread(view.select, question, asked), position, rejected
