@@ -32,7 +32,7 @@ sort_option: Final = click.option(
 
 def is_job(asked: str, row: JobRow) -> bool:
     """By its id or its alias. An array's id is that of each of its tasks too, as in squeue."""
-    return asked in (row.job, row.alias, re.split(r"[_+]", row.alias or "")[0] or row.job)
+    return asked in (row.job, row.alias, re.sub(r"^(\d+)[_+]\d+$", r"\1", row.alias or row.job))
 
 
 def say_if_unknown(what: str, asked: Collection[Any], known: Iterable[Any], where: str) -> None:

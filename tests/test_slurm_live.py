@@ -192,7 +192,13 @@ def test_imports_and_restarts_neither_lose_a_run_nor_bill_one_twice(
 
     def is_billed():
         run(*poll)
-        rows = ask("usage", log, "--by", "worker", *(f"--job={one}" for one in ours))
+        rows = ask(
+            "usage",
+            log,
+            "--by",
+            "worker",
+            *(f"--job={one}" for one in (*ours, f"{ended}_1", f"{ended}_2")),
+        )
         return not any(row["estimated_seconds"] for row in rows) and rows
 
     billed = Counter()
