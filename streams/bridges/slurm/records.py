@@ -1,7 +1,7 @@
 """Accounting's runs, and the `job_accounted` events that bill each as Slurm does."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -90,13 +90,15 @@ def key_of(record: JobAccounted) -> tuple[int, int | None]:
     return record.start, record.end if record.continued else None
 
 
-def beside(record: JobAccounted, held: Iterable[JobAccounted]) -> list[JobAccounted]:
+def beside(record: JobAccounted, held: Collection[JobAccounted]) -> list[JobAccounted]:
     """What to publish so that the record counts, and none of its time is billed twice.
 
     `held` are the log's records of that job on that node. `sacct -T` cuts a run into pieces, which
     are withdrawn if the record covers them, and otherwise left out of it.
     """
     withdrawn = []
+    # Dated before one of them, it would not supersede it.
+    record = structs.replace(record, at=max([record.at, *(one.at for one in held)]))
     for piece in sorted(held, key=lambda one: one.start):
         if (
             piece.continued
