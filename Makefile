@@ -15,7 +15,7 @@ demo: install
 	@$(BIN)/resledger demo
 
 test: .venv/dev install build/plain
-	$(BIN)/pytest -n 3 --dist loadfile
+	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
 	$(PLAIN) $(BIN)/pytest -n 2 $(FOLD_TESTS)
 
 test-plain: .venv/dev build/plain

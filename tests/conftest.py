@@ -18,6 +18,23 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# The files that take longest go first, or the last of them would run on alone.
+LONGEST = [
+    "slurm_bills",
+    "chaos",
+    "workers",
+    "slurm_live",
+    "packaging",
+    "failures",
+    "audit",
+    "verdicts",
+]
+
+
+def pytest_collection_modifyitems(items):
+    places = {f"test_{name}": place for place, name in enumerate(LONGEST)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
+
 
 @pytest.fixture(scope="session", autouse=True)
 def state_folder(tmp_path_factory):

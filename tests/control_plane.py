@@ -16,7 +16,7 @@ import yaml
 from support import RESLEDGER, ROOT
 
 PROGRAMS = "etcd", "kube-apiserver", "kube-scheduler", "kube-controller-manager"
-MANIFESTS = ROOT / "infra" / "kubernetes"
+MANIFESTS = ROOT / "infra" / "deploy" / "kubernetes"
 
 
 def missing_programs():

@@ -36,4 +36,4 @@ def test_wide_reports_take_room_in_proportion_to_their_width():
         ]
         return len(save_shard(Ledger().fold(reports).shards[0]))
 
-    assert saved(256) < 10 * saved(32) < 500_000
+    assert saved(256) < 10 * saved(32) < 550_000

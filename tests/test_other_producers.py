@@ -75,7 +75,7 @@ def test_librdkafka_and_its_default_partitioner(kafka_log, target):
     schema = json.loads(run("schemas").stdout)["job_started"]
     canonical = fastavro.schema.to_parsing_canonical_form(schema)
     fingerprint = fastavro.schema.fingerprint(canonical, "CRC-64-AVRO")
-    assert f"{fingerprint}  job_started v1" in run("schemas", "--fingerprints").stdout.splitlines()
+    assert f"{fingerprint}  job_started v2" in run("schemas", "--fingerprints").stdout.splitlines()
     header = b"\xc3\x01" + bytes.fromhex(fingerprint)
     values = {}
     for name in NAMES:
