@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import shutil
 import subprocess
 import time
@@ -124,7 +125,7 @@ def running_slurm(port, *lines, **settings):
 @contextmanager
 def bridged(log, *more):
     pace = ["--poll-every", "0.5", "--resync-every", "10", "--sample-every", "1"]
-    said = Path(f"{log}.said")
+    said = Path(os.environ["SLURM_CONF"]).with_name("bridge.log")
     with said.open("w") as output:
         bridge = subprocess.Popen(
             [*RESLEDGER, "bridge", "slurm", "--to", log, *pace, *more], stderr=output
@@ -143,6 +144,7 @@ def bridged(log, *more):
     assert bridge.returncode == 0
     assert "Traceback" not in said.read_text()
     assert "not as expected" not in said.read_text()
+    assert not re.search(r"go unjudged: (?!PollFailed)", said.read_text())
 
 
 def until(check, seconds=90):

@@ -274,9 +274,14 @@ def test_fit_agrees_with_slurm(cluster, embedded_log):
     assert sum(ours.values()) in (5, 6)  # From 23.02 a partition admits an account's children.
 
 
-def test_one_command_serves_the_page(cluster, embedded_log):
+def test_one_command_serves_the_page(cluster, log, tmp_path):
+    # Runs that ended long ago, which the bridge recalls and has no more to do with.
+    ago = [int(time.time()) - 3600 * hours for hours in (9, 8, 2, 1)]
+    rows = "JobID|Start|End|NodeList|NCPUS\n901|{}|{}|cpu1|1\n902|{}|{}|gone|1".format(*ago)
+    (dump := tmp_path / "dump").write_text(rows)
+    run("import", "sacct", dump, "--to", log)
     port = free_port()
-    with bridged(embedded_log, "--serve", "--port", str(port)):
+    with bridged(log, "--serve", "--port", str(port)):
         until(lambda: sorted(statuses(f"http://127.0.0.1:{port}")) == NODES)
         with urllib.request.urlopen(f"http://127.0.0.1:{port}/") as page:
             assert b"<title>" in page.read()

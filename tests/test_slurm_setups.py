@@ -1,4 +1,4 @@
-"""Ordinary set-ups of real Slurm, which must raise no alarm."""
+"""Ordinary set-ups of real Slurm, which must raise no alarm that is not true."""
 
 import pytest
 
@@ -21,13 +21,19 @@ def cluster():
         node("wide", 3, "Sockets=2 CoresPerSocket=64 ThreadsPerCore=1"),
         "PartitionName=odd Nodes=cores,kept,wide",
     )
-    with running_slurm(PORT, *lines, AllowSpecResourcesUsage="YES", DefMemPerCPU=10) as cluster:
+    with running_slurm(
+        PORT, *lines, AllowSpecResourcesUsage="YES", DefMemPerCPU=10, Licenses="matlab:8"
+    ) as cluster:
         yield cluster
 
 
 def polled(log):
     run("bridge", "slurm", "--to", log, "--polls", 2, "--poll-every", 0.1)
-    return {pool["worker"]: pool["in_use"]["cpu"] for pool in ask("pools", log) if pool["in_use"]}
+    return {
+        pool["worker"]: pool["in_use"]["cpu"]
+        for pool in ask("pools", log)
+        if "cpu" in pool["in_use"]
+    }
 
 
 def test_cores_specialization_and_a_long_list_of_cpus(cluster, embedded_log):
@@ -49,6 +55,26 @@ def test_cores_specialization_and_a_long_list_of_cpus(cluster, embedded_log):
     assert polled(embedded_log) == {"cores": 2, "kept": 6, "cpu1": 8, "wide": 128}
     assert assert_no_alarm(embedded_log)["withheld"] == []
     cluster.empty()
+
+
+def test_a_license_that_slurm_returns_without_having_counted_it(cluster, embedded_log):
+    """A restart recounts the running jobs' licenses, and not those of one in its epilog."""
+    cluster.start("-w", "cpu1", "-L", "matlab:5")
+    ending = cluster.start("-w", "cpu2", "-L", "matlab:3")
+    polled(embedded_log)
+    (hook := cluster.folder / "hooks" / "epilog.cpu2").write_text("8")
+    shell("scancel", ending)
+    cluster.restart_controller()
+    until(lambda: not shell("squeue", "-h", "-t", "CG"))
+    hook.unlink()
+    assert "Used=2 " in shell("scontrol", "show", "licenses")
+    for _ in range(2):
+        polled(embedded_log)
+    (episode,) = ask("audit", embedded_log, status=3)["episodes"]
+    found = [episode[name] for name in ("worker", "peak", "cause", "job")]
+    assert found == ["license/matlab", -3, "double-release", ending]
+    cluster.empty()
+    shell("scontrol", "reconfigure")
 
 
 def test_a_federations_other_cluster_is_left_out(cluster, embedded_log):

@@ -39,9 +39,8 @@ class Accountant:
     def __init__(self, read_until: int, seen: SeenRuns) -> None:
         self._since, self._noted = read_until, NEVER
         self._seen = seen
-        self._held: dict[tuple[str, str], list[JobAccounted]] = defaultdict(
-            list
-        )  # By node and job.
+        # The records that the log has, by node and job.
+        self._held: dict[tuple[str, str], list[JobAccounted]] = defaultdict(list)
         self._retry_at = 0.0
         self._is_failing = False
 
@@ -102,11 +101,7 @@ class Accountant:
 
     def _records(self, runs: list[AccountedRun], at: Micros) -> Iterator[JobAccounted]:
         for run in sorted(runs, key=lambda one: one.end or 0):
-            if (
-                run.alias
-                and self._is_known_as(run.alias, run)
-                and not self._is_known_as(run.id, run)
-            ):
+            if run.alias and self._is_known(run.alias, run) and not self._is_known(run.id, run):
                 run = replace(run, id=run.alias, alias=None)  # An import named it so.
             if (seen := self._run_of(run)) and run.end and run.state != "RESIZING":
                 seen.is_recorded = True
@@ -119,7 +114,7 @@ class Accountant:
                 yield from beside(record, some)
                 some.append(record)
 
-    def _is_known_as(self, name: str, run: AccountedRun) -> bool:
+    def _is_known(self, name: str, run: AccountedRun) -> bool:
         return run.start in self._seen.get(name, ()) or bool(self._held.get((run.nodes[0], name)))
 
     def _run_of(self, run: AccountedRun) -> SeenRun | None:
@@ -127,10 +122,9 @@ class Accountant:
 
     def _forget_held(self) -> None:
         oldest = self._since - _LATENESS
-        for key in [
-            key for key, some in self._held.items() if all(one.end < oldest for one in some)
-        ]:
-            del self._held[key]
+        for key, some in list(self._held.items()):
+            if all(one.end < oldest for one in some):
+                del self._held[key]
 
     async def _ended(self, first: int, last: int) -> list[AccountedRun] | None:
         times = [f"{as_datetime(one):%Y-%m-%dT%H:%M:%S}" for one in (first, last)]
@@ -150,9 +144,8 @@ class Accountant:
     async def _of_jobs(self, jobs: Collection[str]) -> list[AccountedRun] | None:
         ids, found = sorted(jobs), []
         for first in range(0, len(ids), _IDS_AT_A_TIME):
-            if (
-                runs := await self._ask("-j", ",".join(ids[first : first + _IDS_AT_A_TIME]))
-            ) is None:
+            some = ",".join(ids[first : first + _IDS_AT_A_TIME])
+            if (runs := await self._ask("-j", some)) is None:
                 return None
             found += [run for run in runs if run.id in jobs]  # An array's id brings all its tasks.
         return linked(found)

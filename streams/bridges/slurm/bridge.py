@@ -156,8 +156,8 @@ class _Bridge:
     async def _read_counters(self, config: Config) -> Counters | None:
         try:
             self._counters = await read_counters(config)
-        except _UNREADABLE as error:
-            logger.warning("Licenses and limits go unjudged: %r is not as expected.", error)
+        except (*_UNREADABLE, PollFailed) as error:
+            logger.warning("Licenses and limits go unjudged: %r.", error)
             return None
         return self._counters
 

@@ -70,7 +70,7 @@ class Translator:
         workers = self._told.workers.values()
         self.at = Micros(max((one.reported_at for one in workers), default=NEVER))
         self._before = self._recalled_at = self.at  # The time of the snapshot before.
-        self._starts: dict[str, int] = {id_: max(runs) for id_, runs in self._seen.items()}
+        self._starts = {id_: max(runs) for id_, runs in self._seen.items() if runs}
 
     def lost_contact(self, at: Micros) -> Iterator[Event]:
         for told in self._told.workers.values():
