@@ -12,7 +12,7 @@ from setuptools.errors import CCompilerError, ExecError, PlatformError
 COMPILED = {
     "schemas": "amount_fields avro bulk_decode partitioning",
     "projections/fold": "arithmetic facts fixed_point pool rebuild rules serialize tracker",
-    "projections/drift": "attribution changes chart_points comparing detector doubts effects "
+    "projections/drift": "attribution case changes chart_points comparing detector doubts effects "
     "judge recorder residue retention runs timing watch window",
     "projections/shard": "outbox shard",
     "projections/tables": "finding_checks",

@@ -8,8 +8,8 @@ part passes. The other is a mistake, and since the counter is kept by deltas, th
 So there are three questions.
 
 1. What does timing leave of the difference? That is the *residual* (`judge`). A worker gets an
-   allowance only once its events have shown a flaw (`timing`). `window` has the figures that a
-   correct scheduler could then show, and `doubts` the events that the ledger itself dropped.
+   allowance only once its events have shown a flaw (`timing`). `case` and `window` have the figures
+   that a correct scheduler could then show, and `doubts` the events that the ledger itself dropped.
    Lag is also inferred from the figures, unless the reports are said to be `in_order`.
 2. Is a *run* of residuals too long, or too far off, to be chance (`runs`)? Then it is an episode.
 3. Which mistake, at which event, makes each change in the residual (`changes`)? `mistakes` is the

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from resledger.projections.drift import timing
 from resledger.projections.drift.attribution import explain
+from resledger.projections.drift.case import Case, is_deep_in_freeze
 from resledger.projections.drift.journal import Amounts, Entry, Thaw
-from resledger.projections.drift.judge import Case, is_deep_in_freeze
 from resledger.projections.drift.mistakes import MISTAKES, SHARED_RELEASE
 from resledger.projections.drift.residue import without_residue
 from resledger.projections.drift.scene import Scene, point

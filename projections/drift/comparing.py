@@ -4,9 +4,10 @@ from functools import partial
 from typing import Final
 
 from resledger.projections.drift import doubts, runs, timing
+from resledger.projections.drift.case import Case, is_deep_in_freeze
 from resledger.projections.drift.changes import Inquiry, note_later_event, thaw_point
 from resledger.projections.drift.journal import Amounts, Entry
-from resledger.projections.drift.judge import Case, Judgement, is_deep_in_freeze, judge
+from resledger.projections.drift.judge import Judgement, judge
 from resledger.projections.drift.state import (
     Observation,
     Reading,

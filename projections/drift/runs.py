@@ -13,8 +13,8 @@ from typing import Final
 
 from msgspec.structs import replace
 
+from resledger.projections.drift.case import Case
 from resledger.projections.drift.journal import is_unmistakable
-from resledger.projections.drift.judge import Case
 from resledger.projections.drift.state import LENIENT_PROOF, Observation, Run
 from resledger.projections.drift.timing import APART, NEAR
 from resledger.projections.drift.watch import Watch

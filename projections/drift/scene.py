@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from resledger.projections.drift.case import effect
 from resledger.projections.drift.journal import NO_SIZE, Amounts, Entry, JobChange, Journal
-from resledger.projections.drift.judge import effect
 from resledger.projections.drift.state import EventPoint, Reading
 from resledger.projections.fold.arithmetic import minus
 from resledger.projections.fold.facts import Worker

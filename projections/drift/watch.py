@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Protocol, final
 
 from resledger.projections.drift import timing
+from resledger.projections.drift.case import effect
 from resledger.projections.drift.journal import Entry, Journal, Thaw, is_unmistakable
-from resledger.projections.drift.judge import effect
 from resledger.projections.drift.state import (
     Comparison,
     Ended,
