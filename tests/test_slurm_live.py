@@ -197,7 +197,7 @@ def test_imports_and_restarts_neither_lose_a_run_nor_bill_one_twice(
             log,
             "--by",
             "worker",
-            *(f"--job={one}" for one in (*ours, f"{ended}_1", f"{ended}_2")),
+            *(f"--job={one}" for one in ours),
         )
         return not any(row["estimated_seconds"] for row in rows) and rows
 

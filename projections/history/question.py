@@ -142,7 +142,7 @@ def matching(database: Database, where: Mapping[str, Iterable[str | None]]) -> s
     """A job is also known by its alias, and an array's tasks by the array's id."""
     tests = ["true"]
     for column, values in where.items():
-        names = ["job", "alias", "regexp_extract(alias, '^[^_+]*')"]
+        names = ["job", "alias", r"regexp_extract(coalesce(alias, job), '^(\d+)[_+]\d+$', 1)"]
         names = names if column == "job" else [f'"{column}"']
         tests.append(f"({' OR '.join(one_of(database, name, values) for name in names)})")
     return " AND ".join(tests)

@@ -41,10 +41,10 @@ def conditions(
     if worker.is_machine:  # A job's place is judged where it runs, and not again on each counter.
         found.extend(_not_admitted(worker, allowed))
         reservations = allowed.reservations(name)
-    for reservation in reservations:
-        found.extend(_intruders(worker, holders, reservation, reservations))
-        if reservation.name in reorderings:
-            found.extend(_hazard(worker, reservation, reorderings[reservation.name]))
+        for reservation in reservations:
+            found.extend(_intruders(worker, holders, reservation, reservations))
+            if reservation.name in reorderings:
+                found.extend(_hazard(worker, reservation, reorderings[reservation.name]))
     found.extend(_resyncs(worker))
     found.extend(_freeze(worker))
     return found
