@@ -4,6 +4,8 @@ import re
 import time
 from collections import Counter
 
+import pytest
+
 from slurm_cluster import (
     assert_no_alarm,
     bridged,
@@ -82,6 +84,7 @@ def set_up_accounts(cluster):
     cluster.restart_controller()
 
 
+@pytest.mark.timeout(600)
 def test_usage_equals_sacct_and_no_alarm_is_false(embedded_log):
     log, ann, bob = embedded_log, ("--uid=daemon", "-A", "physics"), ("--uid=bin", "-A", "biology")
     with running_slurm(16900, **SETTINGS) as cluster:

@@ -40,14 +40,11 @@ class Reservation(NamedTuple):
     unnamed: Mapping[str, int] = {}  # Amounts whose devices are not known.
     is_part: bool = False  # A job then runs wholly inside it, or wholly outside.
 
-    def is_overridden(self, account: str | None, others: Iterable["Reservation"]) -> bool:
-        """By one that overlaps it, and gives the account the whole worker."""
+    def is_overridden(self, account: str | None, wholes: Iterable["Reservation"]) -> bool:
+        """By one of those that hold the whole worker, if it overlaps and admits the account."""
         return any(
-            one.whole
-            and one.start < self.end
-            and self.start < one.end
-            and one.accounts.admits(account)
-            for one in others
+            one.start < self.end and self.start < one.end and one.accounts.admits(account)
+            for one in wholes
         )
 
 

@@ -41,8 +41,9 @@ def conditions(
     if worker.is_machine:  # A job's place is judged where it runs, and not again on each counter.
         found.extend(_not_admitted(worker, allowed))
         reservations = allowed.reservations(name)
+        wholes = [one for one in reservations if one.whole]
         for reservation in reservations:
-            found.extend(_intruders(worker, holders, reservation, reservations))
+            found.extend(_intruders(worker, holders, reservation, wholes))
             if reservation.name in reorderings:
                 found.extend(_hazard(worker, reservation, reorderings[reservation.name]))
     found.extend(_resyncs(worker))
@@ -113,7 +114,7 @@ def _not_admitted(worker: Worker, allowed: Admission) -> Iterator[Condition]:
 
 
 def _intruders(
-    worker: Worker, holders: Holders, reservation: Reservation, every: list[Reservation]
+    worker: Worker, holders: Holders, reservation: Reservation, wholes: list[Reservation]
 ) -> Iterator[Condition]:
     taken: dict[str, list[str]] = {}
     if reservation.whole:
@@ -126,7 +127,7 @@ def _intruders(
     for name, held in taken.items():
         job = worker.jobs[name]
         if not reservation.accounts.tolerates(job) and not reservation.is_overridden(
-            job.account, every
+            job.account, wholes
         ):
             detail = (
                 f"reservation {reservation.name} holds {', '.join(held)}, not for {job.account}"

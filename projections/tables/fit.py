@@ -102,10 +102,11 @@ def _obstacles(request: FitRequest, at: int, met: list[Reservation], pool: Pool)
     """`met` are the reservations that hold at some time in the job's run."""
     worker, taken, account = pool.worker, pool.taken, request.account
     own = [one for one in met if one.accounts.admits(account) and one.start <= at]
+    wholes = [one for one in own if one.whole]
     reservations = [
         one
         for one in met
-        if not one.accounts.admits(account) and not one.is_overridden(account, own)
+        if not one.accounts.admits(account) and not one.is_overridden(account, wholes)
     ]
     if worker.status != "OK":
         yield f"it is {worker.status}" + (f" ({worker.reason})" if worker.reason else "")
