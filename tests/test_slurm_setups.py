@@ -90,6 +90,7 @@ def test_a_federations_other_cluster_is_left_out(cluster, embedded_log):
         assert polled(embedded_log) == {"cpu2": 1}
         assert [job["job"] for job in ask("jobs", embedded_log)] == [here]
         assert assert_no_alarm(embedded_log)["withheld"] == []
+        shell("scancel", moved)
         cluster.empty()
         shell("sacctmgr", "-i", "delete", "federation", "both")
     shell("scontrol", "update", "NodeName=cpu1", "State=RESUME")
