@@ -14,7 +14,7 @@ from distributed import Client, Scheduler, Worker, wait
 
 from resledger.projections import COUNTS, FINDINGS, POOLS, Ledger, assert_no_drift, audit_events
 from resledger.projections.drift.faults import group
-from resledger.schemas import from_json
+from resledger.schemas import from_json, now
 from resledger.streams.bridges.dask import LedgerPlugin
 
 from support import ROOT, eventually, run
@@ -114,11 +114,11 @@ async def test_with_no_stealing_there_is_no_episode(tmp_path):
         await add("a")
         failing = client.submit(int, "x", key=("x" * 600, 1), resources={"GPU": 1})
         await settle(scheduler, client, [*futures[:-5], failing, client.submit(abs, 1)])
+        closing_at = now()
     events = exported(log)
     audit = assert_no_drift(events, min_reports=80)
     assert (audit.episodes, audit.unconfirmed_runs, audit.timing) == ([], 0, [])
-    last = max(n for n, one in enumerate(events) if one["type"] == "pool_reported")
-    ledger = Ledger().fold(map(from_json, events[:last]))
+    ledger = Ledger().fold(one for one in map(from_json, events) if one.at < closing_at)
     pools = [(one.worker, one.kind, one.in_use) for one in ledger.rows(POOLS)]
     assert pools == [(name, "queue", {}) for name in "abc"]
     assert ledger.rows(FINDINGS) == ledger.rows(COUNTS) == []
