@@ -50,10 +50,10 @@ class HistoryGatherer:
     async def ask(self, question: Question[A], asked: Asked, at_least: Position) -> Answered[A]:
         question.check(asked)
         owned, now = self._owned, None
-        workers = None if question.needs_clock(asked) else asked.workers
-        shares = self._tables.by_owner(partitions_of(workers, owned.log.partitions), at_least)
-        if len(shares) > 1 and question.needs_clock(asked):
-            clocks = await self._everywhere(_CLOCKS, asked, None, shares, list[Clock])
+        shares = self._tables.by_owner(partitions_of(asked.workers, owned.log.partitions), at_least)
+        if question.needs_clock(asked) and (len(shares) > 1 or asked.workers is not None):
+            everyone = self._tables.by_owner(range(owned.log.partitions), at_least)
+            clocks = await self._everywhere(_CLOCKS, asked, None, everyone, list[Clock])
             now = time_now((clock for one in clocks for clock in one.found), owned.topology)
         replies = await self._everywhere(question.name, asked, now, shares, question.partial)
         partials, topology = [one.found for one in replies], owned.settled_topology()

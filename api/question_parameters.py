@@ -24,7 +24,7 @@ _TAKEN: Final[Mapping[str, Parameter]] = {
     "rates": Parameter(_TEXT, parse_rates, "The text of a TOML file of prices."),
     "resource": p.column(str),
     "top": p.count(1, 10**9)._replace(description="Only so many of the worst."),
-    "points": p.count(1, MAX_POINTS)._replace(description="The most rows for one resource."),
+    "points": p.count(1, MAX_POINTS)._replace(description="How many parts to cut it into."),
     "unconfirmed": p.column(bool)._replace(description="Also list the unconfirmed runs."),
     "containing": p.column(str),
 }

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from decimal import Decimal
 from pathlib import Path
-from typing import Any, Final
+from typing import Any, Final, get_args
 
 import click
 
@@ -14,6 +14,7 @@ from resledger.cli.output import print_table, printable
 from resledger.cli.parquet import format_option, show_rows
 from resledger.projections.history.efficiency import EFFICIENCY, efficiency_columns
 from resledger.projections.history.figures import FIGURES, MAX_POINTS
+from resledger.projections.history.levels import LEVELS
 from resledger.projections.history.listings import CHANGES, RUNS, STATUSES
 from resledger.projections.history.question import Asked
 from resledger.projections.history.rates import Rates, parse_rates
@@ -21,11 +22,13 @@ from resledger.projections.history.usage import USAGE
 from resledger.projections.history.utilization import UTILIZATION
 from resledger.schemas.amounts import amount
 from resledger.schemas.errors import BadInput
+from resledger.schemas.events import Basis
 from resledger.schemas.history_rows import EfficiencyRow, FigureRow, UsageRow, UtilizationRow
 from resledger.streams.log.address import Address
 from resledger.streams.replay.replay import Moment
 
 _UNITS: Final = {"cpu": ("core", 1), "mem": ("GiB", 1 << 30), "gpu": ("GPU", 1)}
+_BASES: Final = click.Choice([*get_args(Basis), *LEVELS], case_sensitive=False)
 _LONGEST_RATES_FILE: Final = 1 << 20
 Columns = dict[str, Callable[[Any], object]]  # A table's headings, and how a row gives each cell.
 
@@ -165,25 +168,27 @@ def statuses(address: Address, moment: Moment, form: str, sort: list[str], **giv
 @query_source
 @options.period_options("From this time.", "Until just before this time.")
 @click.option("--resource", help="Only this resource.")
+@click.option("--basis", multiple=True, type=_BASES, help="Only this series. It may be repeated.")
 @click.option(
     "--points",
     type=click.IntRange(1, MAX_POINTS),
     default=50,
     show_default=True,
-    help="The most rows for one resource.",
+    help="How many parts to cut the period into.",
 )
 @options.moment_options
 @format_option
 def figures(address: Address, worker: str, moment: Moment, form: str, **given: Any) -> None:
     """Show a worker's ledger and scheduler figures over a period.
 
-    Each row has the least and the greatest of some reports, so no peak is hidden.
+    Each row has the least and the greatest in its time, so no peak is hidden. The series
+    usage_reserved and usage_charged are what its jobs were billed for, and need no report.
 
     \b
     Example:
       resledger figures n2 --from ledger.db --resource mem --since 2026-09-15
     """
-    asked = Asked(**given, where={"worker": (worker,)})
+    asked = read_options(FIGURES, given | {"worker": [[worker]]})
     rows: list[FigureRow] = answer(address, moment, FIGURES, asked)
     if form != "table":
         show_rows(rows, FigureRow, form)
@@ -245,9 +250,11 @@ def _money_of(column: str) -> Callable[[Any], str]:
     return lambda row: f"{Decimal(getattr(row, column)):,.2f}"
 
 
-def _range_of(figure: str) -> Callable[[Any], str]:
-    def cell(row: FigureRow) -> str:
+def _range_of(figure: str) -> Callable[[Any], str | None]:
+    def cell(row: FigureRow) -> str | None:
         ends = dict.fromkeys(getattr(row, f"{figure}_{end}") for end in ("min", "max"))
+        if None in ends:
+            return None
         return " to ".join(amount(row.resource, one, figure == "difference") for one in ends)
 
     return cell

@@ -1,6 +1,7 @@
 """The answers to questions about a period. A label that was not asked for is left unset."""
 
 from datetime import datetime
+from typing import Literal
 
 from msgspec import UNSET, UnsetType
 
@@ -89,10 +90,10 @@ class StatusRow(Row, frozen=True):
 
 
 class FigureRow(Row, frozen=True):
-    """Some successive reports. Draw no line to a row that is `after_gap`."""
+    """Some successive reports, or a level's stretch. Draw no line to a row that is `after_gap`."""
 
     resource: str
-    basis: Basis
+    basis: Literal[Basis, "usage_reserved", "usage_charged"]
     first_at: datetime
     last_at: datetime
     reports: int
@@ -100,10 +101,10 @@ class FigureRow(Row, frozen=True):
     frozen: bool
     ledger_min: Amount
     ledger_max: Amount
-    reported_min: Amount
-    reported_max: Amount
-    difference_min: Amount
-    difference_max: Amount
+    reported_min: Amount | None
+    reported_max: Amount | None
+    difference_min: Amount | None
+    difference_max: Amount | None
 
 
 class NameRow(Row, frozen=True):

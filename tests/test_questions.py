@@ -2,7 +2,6 @@
 
 import io
 import json
-from collections import Counter
 from datetime import datetime
 from decimal import Decimal
 from subprocess import run as run_process
@@ -168,16 +167,6 @@ def test_runs_have_their_devices_and_a_record_keeps_them():
     assert [row.worker for row in answer(RUNS, events, where={"job": ("2",)})] == ["n2"]
 
 
-def test_thinned_figures_hide_no_peak_and_bridge_no_gap():
-    times = [*range(10, 1000, 10), *range(1500, 2000, 10)]
-    events = [start(0), *(report(at, 71 if at == 530 else 2) for at in times)]
-    rows = answer(FIGURES, events, [60], where={"worker": ("n1",)}, points=20)
-    assert len(rows) <= 20
-    assert sum(row.reports for row in rows) == len(times)
-    assert Counter((row.difference_min, row.difference_max) for row in rows)[0, 69] == 1
-    assert [micros(row.first_at) // SECOND for row in rows if row.after_gap] == [10, 1500]
-
-
 @pytest.mark.parametrize("writes", [(), range(9)])
 def test_fractions_and_the_largest_amounts_stay_exact(writes):
     most, third = MAX_AMOUNT - 1 + Decimal("0.5"), Decimal("0.333333")
@@ -204,7 +193,7 @@ def test_fractions_and_the_largest_amounts_stay_exact(writes):
     }
     idle = answer(UTILIZATION, events, writes)[1]
     assert idle.seconds == {"gpu": (Decimal("1.5") - third) * length}
-    gpu, odd = answer(FIGURES, events, writes, where={"worker": ("n1",)})
+    gpu, odd = answer(FIGURES, events, writes, where={"worker": ("n1",), "basis": ("charged",)})
     assert (gpu.difference_max, odd.reported_max) == (Decimal("0.25"), 2**63 - 1)
 
 

@@ -83,13 +83,18 @@ class Question(Generic[A]):
     groups: tuple[str, ...] = ()  # What `by` may name.
     default_by: tuple[str, ...] = ()
     partial: Any = list[tuple[Any, ...]]  # What `select` gives.
+    looks_ahead: bool = True  # Whether what is ongoing lasts until `until`, though that is to come.
 
     @property
     def needs_drift(self) -> bool:
         return not self.tables.isdisjoint({"reports", "verdicts"})
 
+    def horizon(self, asked: Asked) -> int | None:
+        """Until when what is ongoing lasts. None is the cluster's time."""
+        return asked.until if self.looks_ahead else None
+
     def needs_clock(self, asked: Asked) -> bool:
-        return asked.until is None and not self.tables.isdisjoint({"runs", "states"})
+        return self.horizon(asked) is None and not self.tables.isdisjoint({"runs", "states"})
 
     def check(self, asked: Asked) -> None:
         for names, known, verb in (

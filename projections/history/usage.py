@@ -100,11 +100,7 @@ def _select(database: Database, asked: Asked) -> list[tuple[Any, ...]]:
 def _overage_of(
     database: Database, runs: str, columns: list[str], since: int, until: int
 ) -> list[Any]:
-    """For some rows of `runs`, which all lie in that period.
-
-    An earlier run's overage may reach into them, if its finish was dated before its last samples.
-    A record may have another reservation than the one that a sample was measured against.
-    """
+    """For some rows of `runs`, which all lie in that period."""
     cut = database.stored(
         f"""SELECT {listed({*columns, "worker", "job", "resource"})}
             reserved, exceeded_in, weight, a, b
@@ -112,13 +108,24 @@ def _overage_of(
     )
     return limited(
         database,
-        f"""SELECT {listed(columns)} resource,
-            sum(greatest(o.reserved + amount - cut.reserved, 0)
-                * (weight * (least(cut.b, o.b) - greatest(cut.a, o.a))))
-        FROM {spans(database, OVERAGE, Asked(since, until))} o
-        JOIN {cut} cut USING (worker, job, resource)
-        WHERE cut.a < o.b AND o.a < cut.b AND run_started_at >= exceeded_in GROUP BY ALL""",
+        f"""SELECT {listed(columns)} resource, sum(overage * (b - a))
+        FROM {overage_in(database, cut, Asked(since, until))} GROUP BY ALL""",
     )
+
+
+def overage_in(database: Database, runs: str, period: Asked, *tests: str) -> str:
+    """SQL for these rows of `runs`, once for each `overage` that is charged, from `a` to `b`.
+
+    An earlier run's overage may reach into them, if its finish was dated before its last samples.
+    A record may have another reservation than the one that a sample was measured against.
+    """
+    return f"""(
+        SELECT run.* REPLACE (greatest(run.a, o.a) AS a, least(run.b, o.b) AS b),
+            greatest(o.reserved + amount - run.reserved, 0) * weight AS overage
+        FROM {spans(database, OVERAGE, period, *tests)} o
+        JOIN {runs} run USING (worker, job, resource)
+        WHERE run.a < o.b AND o.a < run.b AND run_started_at >= exceeded_in
+    )"""
 
 
 class _Sums:

@@ -88,7 +88,7 @@ class LocalHistory:
 
     def ask(self, question: Question[A], asked: Asked) -> A:
         question.check(asked)
-        selected = self.view(question.tables, asked.until).select(question, asked)
+        selected = self.view(question.tables, question.horizon(asked)).select(question, asked)
         return question.combine([selected], asked, self.topology)
 
 

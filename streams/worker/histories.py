@@ -111,7 +111,7 @@ async def _select(
         snapshots = await in_thread(
             lambda: [one.snapshot(question.tables, asked.end) for one in histories]
         )
-        horizon = now if asked.until is None else asked.until
+        horizon = now if (until := question.horizon(asked)) is None else until
         view = View(snapshots, topology, owned.topology_changes.rows.copy(), horizon)
         position = {partition: owned.position[partition] for partition in wanted}
         rejected = sum(one.recorder.rejected for one in histories)
