@@ -53,8 +53,8 @@ def question_options(question: Question[Any], *filters: str) -> Callable[[Any], 
         click.option(
             f"--{column}",
             multiple=True,
-            type=options.WORKERS if column == "worker" else str,
-            help=_FILTER_HELP.get(column, f"Only this {column}.") + " It may be repeated.",
+            type=options.WORKERS if column == "worker" else options.NAMES,
+            help=_FILTER_HELP.get(column, f"Only this {column}.") + " Repeat it, or use commas.",
         )
         for column in filters or question.filters
     ]
@@ -72,9 +72,7 @@ def question_options(question: Question[Any], *filters: str) -> Callable[[Any], 
 def read_options(question: Question[Any], given: dict[str, Any]) -> Asked:
     where = {}
     for column in question.filters:
-        values = given.pop(column, ())
-        names = [name for some in values for name in some] if column == "worker" else values
-        if names:
+        if names := sorted({name for some in given.pop(column, ()) for name in some}):
             where[column] = tuple(name or None for name in names)
     by = (name.strip().lower() for some in given.pop("by", ()) for name in some.split(","))
     if "zone" in given:

@@ -62,6 +62,8 @@ def _workers(text: str) -> frozenset[str]:
 
 
 WORKERS: Final = Parsed("hosts", _workers)
+# A name that has a comma still finds itself.
+NAMES: Final = Parsed("names", lambda text: {text, *filter(None, map(str.strip, text.split(",")))})
 
 
 def zone_option(what: str, default: str | None = None) -> Callable[[Any], Any]:

@@ -60,7 +60,7 @@ def print_csv(names: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
         found = {resource for cell in cells for resource in cell} if numeric else ()
         columns += [(name, resource) for resource in sorted(found)] or [(name, None)]
     writer = csv.writer(sys.stdout)
-    writer.writerow(printable(".".join(filter(None, column))) for column in columns)
+    writer.writerow(_csv_cell(".".join(filter(None, column))) for column in columns)
     for record in records:
         writer.writerow(_csv_cell(_part(record[name], resource)) for name, resource in columns)
 

@@ -12,6 +12,7 @@ from resledger.cli.asking import answer, question_options, read_options
 from resledger.cli.fetch import query_source
 from resledger.cli.output import print_table, printable
 from resledger.cli.parquet import format_option, show_rows
+from resledger.projections.history.buckets import zone_named
 from resledger.projections.history.efficiency import EFFICIENCY, efficiency_columns
 from resledger.projections.history.figures import FIGURES, MAX_POINTS
 from resledger.projections.history.levels import LEVELS
@@ -72,7 +73,7 @@ def usage(address: Address, moment: Moment, form: str, sort: list[str], **given:
             for kind in ["reserved", "charged", *["estimated"] * (name in estimated)]
         }
         columns |= {name: _money_of(name) for name in costs}
-        _print(rows, labels, columns)
+        _print(rows, labels, columns, asked)
     else:
         figures = ["reserved_seconds", "charged_seconds", "estimated_seconds"]
         show_rows(rows, UsageRow, form, [*labels, *figures, *costs])
@@ -104,7 +105,7 @@ def utilization(address: Address, moment: Moment, form: str, sort: list[str], **
     for name in sorted({name for row in rows for name in row.seconds}):
         columns[_unit(name)] = _hours_of("seconds", name)
         columns[f"{name} share"] = _share_of(name)
-    _print(rows, labels, columns)
+    _print(rows, labels, columns, asked)
 
 
 @click.command()
@@ -132,7 +133,7 @@ def efficiency(address: Address, moment: Moment, form: str, sort: list[str], **g
         "at peak": lambda row: _percent(row.peak_share),
         f"{_unit(resource)} unmeasured": lambda row: _hours(resource, row.unmeasured_seconds),
     }
-    _print(rows, labels, columns)
+    _print(rows, labels, columns, asked)
 
 
 @click.command()
@@ -188,13 +189,14 @@ def figures(address: Address, worker: str, moment: Moment, form: str, **given: A
     Example:
       resledger figures n2 --from ledger.db --resource mem --since 2026-09-15
     """
-    asked = read_options(FIGURES, given | {"worker": [[worker]]})
+    asked = read_options(FIGURES, given | {"worker": [[worker]], "basis": [given["basis"]]})
     rows: list[FigureRow] = answer(address, moment, FIGURES, asked)
     if form != "table":
         show_rows(rows, FigureRow, form)
         return
     labels = ["resource", "basis", "first_at", "last_at", "reports", "after_gap", "frozen"]
-    _print(rows, labels, {name: _range_of(name) for name in ("ledger", "reported", "difference")})
+    columns = {name: _range_of(name) for name in ("ledger", "reported", "difference")}
+    _print(rows, labels, columns, asked)
 
 
 @click.command()
@@ -218,12 +220,24 @@ def _labels(asked: Asked) -> list[str]:
     return ["bucket"] * bool(asked.bucket) + list(asked.by)
 
 
-def _print(rows: Iterable[Any], labels: Sequence[str], columns: Mapping[str, Any]) -> None:
+def _print(
+    rows: Iterable[Any], labels: Sequence[str], columns: Mapping[str, Any], asked: Asked
+) -> None:
     cells = (
-        [*(getattr(row, name) for name in labels), *(cell(row) for cell in columns.values())]
+        [*(_label(row, name, asked) for name in labels), *(cell(row) for cell in columns.values())]
         for row in rows
     )
     print_table([*labels, *columns], cells)
+
+
+def _label(row: Any, name: str, asked: Asked) -> object:
+    """A bucket is named by the zone's calendar. Two hours of one day may differ only in offset."""
+    if name != "bucket":
+        return getattr(row, name)
+    local = row.bucket.astimezone(zone_named(asked.zone))
+    if asked.bucket == "hour":
+        return local.isoformat(timespec="minutes").replace("+00:00", "Z")
+    return f"{local:%Y-%m-%d}" if asked.bucket == "day" else f"{local:%Y-%m}"
 
 
 def _unit(resource: str) -> str:

@@ -11,7 +11,7 @@ import click
 
 from resledger.cli import options
 from resledger.cli.fetch import query_source, replaying, warn_of_rejected
-from resledger.cli.output import print_csv, print_json, print_table
+from resledger.cli.output import print_csv, print_json, print_table, printable
 from resledger.cli.parquet import format_option
 from resledger.projections.history.amounts import trimmed
 from resledger.projections.history.question import MAX_ROWS
@@ -88,6 +88,9 @@ def _print(result: Any, form: str) -> None:
     cells = [[_cell(value) for value in row] for row in rows]
     if form == "json":
         print_json([dict(zip(names, row)) for row in cells])
+    elif form == "table" and names == ["explain_key", "explain_value"]:
+        for line in (line for _, plan in rows for line in plan.splitlines()):
+            click.echo(printable(line))
     else:
         (print_csv if form == "csv" else print_table)(names, cells)
 

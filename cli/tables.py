@@ -41,7 +41,7 @@ from resledger.streams.replay.replay import Moment
 
 _OPTIONS: Final[Mapping[str, Mapping[str, Any]]] = {
     "worker": {"type": options.WORKERS, "help": "Only these workers, such as gpu[01-04]."},
-    "job": {"help": "Only this job, such as 42 or 2_5, or this array's tasks."},
+    "job": {"type": options.NAMES, "help": "Only these jobs, such as 42,2_5, or an array's tasks."},
     "status": {"type": str.upper, "metavar": "TEXT"},
 }
 
@@ -112,8 +112,8 @@ def table_command(table: Table[Any], summary: str, *filters: str) -> click.Comma
         address: Address, moment: Moment, form: str, watch: bool, sort: list[str], **asked: Any
     ) -> None:
         where = {column: values for column, values in asked.items() if values}
-        if "worker" in where:
-            where["worker"] = frozenset().union(*where["worker"])
+        for column in where.keys() & {"worker", "job"}:
+            where[column] = frozenset().union(*where[column])
         if not watch:
             asyncio.run(_show(address, table, where, moment, form, sort))
         elif is_live(address, moment) and form in ("table", "json") and not sort:

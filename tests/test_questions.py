@@ -238,6 +238,7 @@ def test_a_price_comes_from_the_most_particular_rate():
         ("cpu,0.02", "not TOML"),
         ("", "name no resource"),
         ("cpu = '1'", "cpu is not a number"),
+        ("CPU = 1", "small letters"),
         ("cpu = nan", "cpu is not a number"),
         ("cpu = -1", "cpu is not 0"),
         ("cpu = 1e-999999999", "cpu is not 0"),
@@ -276,10 +277,12 @@ def source(tmp_path_factory):
         ("runs --sort -started_at", "cpu 0.5"),
         ("statuses", "RECONCILING"),
         ("figures n1", "+3"),
-        ("usage --bucket month", "1970-01-01"),
+        ("usage --bucket month --zone Europe/Oslo", "\n1970-01 "),
+        ("utilization --bucket hour --zone Asia/Kolkata", "1970-01-01T05:00+05:30"),
+        ("runs --job b,c", "cpu 0.5"),
         ("audit", "1 episode"),
         ("explain n1", "pool_reported"),
-        ("jobs", "cpu 0.5"),
+        ("jobs --job b,c", "cpu 0.5"),
     ],
 )
 def test_each_query_prints_a_table_and_writes_parquet(source, command, shown):
@@ -302,8 +305,19 @@ def test_sql_reads_the_tables_and_does_nothing_else(source, tmp_path):
         {"peak": 3, "resolved_at": None}
     ]
     assert "reserved" in run("sql", "--from", source, "DESCRIBE runs").stdout
+    tables = [row["name"] for row in ask("sql", source, "SHOW TABLES")]
+    assert tables == ["changes", "episodes", "overage", "reports", "runs", "states"]
+    pivot = (
+        "PIVOT (FROM runs WHERE resource = 'cpu') ON '=' || job USING sum(reserved) GROUP BY worker"
+    )
+    written = run("sql", "--from", source, "--format", "csv", pivot).stdout
+    assert written.splitlines() == ["worker,'=a,'=b", "n1,2,0.5"]
+    assert len(run("sql", "--from", source, "explain FROM runs").stdout.splitlines()) > 5
     for statement, said in [
         (f"COPY runs TO '{tmp_path}/out.csv'", "only reads"),
+        (f"EXPLAIN ANALYZE COPY runs TO '{tmp_path}/out.csv'", "only reads"),
+        (f"WITH é AS (COPY runs TO '{tmp_path}/out.csv') FROM é", "only reads"),
+        ("CREATE TABLE mine AS PIVOT runs ON job", "only reads"),
         ("SELECT 1; DROP VIEW runs", "only reads"),
         (f"FROM read_text('{source}')", "disabled"),
         ("SELECT nonsense FROM runs", "nonsense"),

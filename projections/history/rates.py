@@ -91,6 +91,8 @@ def _prices(given: dict[str, Any], place: str) -> dict[str, Decimal]:
             raise BadInput(
                 f"[{name:.60}] is not [partition.NAME] or [qos.NAME]. Quote a name that has a dot"
             )
+        if resource != resource.lower() and resource.lower() in ("cpu", "mem", "gpu"):
+            raise BadInput(f"write {resource} in small letters, or it would price nothing")
         if type(rate) not in (int, Decimal) or not Decimal(rate).is_finite():
             raise BadInput(f"the rate of {name:.60} is not a number")
         if not 0 <= rate <= _MOST or Decimal(rate).adjusted() < -18:

@@ -1,9 +1,10 @@
 """A user's own SQL on the history tables. It can read those, and do nothing else."""
 
 import glob
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Final
+from typing import Any, Final
 
 import duckdb
 
@@ -14,7 +15,8 @@ from resledger.streams.history.engine import Session, connect
 from resledger.streams.history.partition import netted
 from resledger.streams.history.view import HistoryDatabase, View
 
-_AS_STORED: Final = schema.STATES, schema.REPORTS, schema.CHANGES
+_EXPLAIN: Final = re.compile(r"(?i)^\s*explain\b(\s+analy[sz]e\b)?")
+_QUERIES: Final = b"pivot", b"select", b"from", b"with", b"("
 _EPISODES: Final = """
     SELECT worker, resource, basis, first_seen, (detail->>'last_seen')::TIMESTAMP AS last_seen,
         (detail->>'resolved_at')::TIMESTAMP AS resolved_at,
@@ -26,10 +28,25 @@ _EPISODES: Final = """
 """
 
 
+class _Tidy(Session):
+    """What it is given is kept out of the user's list of tables."""
+
+    def _register(self, table: Any) -> str:
+        name = super()._register(table)
+        self.connection.execute(f"CREATE TABLE unwritten.{name} AS FROM {name}")
+        self.connection.unregister(name)
+        return f"unwritten.{name}"
+
+
 def check_statement(text: str) -> None:
     with _plain_errors(), connect() as connection:
-        kinds = [statement.type for statement in connection.extract_statements(text)]
-    if kinds != [duckdb.StatementType.SELECT]:
+        # A PIVOT is of no one kind, and a WITH clause may hold a COPY, so the words count too.
+        query = _EXPLAIN.sub("", text)
+        kinds = [statement.type.name for statement in connection.extract_statements(query)]
+        encoded = query.encode()
+        words = [encoded[at : at + 7].lower() for at, _ in duckdb.tokenize(query)]
+    reads = kinds == ["SELECT"] or (kinds == ["MULTI"] and words[0].startswith(_QUERIES))
+    if not reads or any(re.match(rb"copy\b", word) for word in words):
         raise BadInput(
             "give one statement that only reads, such as SELECT, DESCRIBE or SHOW TABLES"
         )
@@ -39,12 +56,15 @@ def check_statement(text: str) -> None:
 def run_sql(view: View, text: str) -> Iterator[duckdb.DuckDBPyRelation]:
     check_statement(text)
     with _plain_errors(), connect() as connection:
-        connection.execute("SET TimeZone = 'UTC'")
-        database = HistoryDatabase(Session(connection), view)
+        connection.execute("SET TimeZone = 'UTC'; CREATE SCHEMA unwritten")
+        database = HistoryDatabase(_Tidy(connection), view)
         machines = on_machines(database)
-        views = {table.name: f"FROM {database.table(table)}" for table in _AS_STORED}
-        views["runs"] = netted(f"FROM {database.table(schema.RUNS)} WHERE {machines}")
-        views["overage"] = f"FROM {database.table(schema.OVERAGE)} WHERE {machines}"
+        views = {
+            one.name: f"FROM {database.table(one)}" for one in (schema.REPORTS, schema.CHANGES)
+        }
+        for table in schema.RUNS, schema.OVERAGE, schema.STATES:
+            views[table.name] = f"FROM {database.table(table)} WHERE {machines}"
+        views["runs"] = netted(views["runs"])
         views["episodes"] = _EPISODES.format(database.table(schema.VERDICTS))
         for name, sql in views.items():
             connection.execute(f"CREATE VIEW {name} AS {sql}")
