@@ -76,7 +76,7 @@ def test_a_forgotten_workers_events_count_once_if_they_are_sent_again():
 
 @pytest.mark.parametrize("at_a_time", [1, 100])
 def test_holding_too_much_hides_no_idleness_at_another_time(monkeypatch, at_a_time):
-    monkeypatch.setattr("resledger.projections.history.utilization._RUNS_AT_A_TIME", at_a_time)
+    monkeypatch.setattr("resledger.projections.history.utilization._ROWS_AT_A_TIME", at_a_time)
     jobs = [start(0, reserved={"cpu": 7}), start(10, "b", reserved={"cpu": 5})]
     events = [A_NODES_DAY[0], *jobs, event("job_finished", 30, job="a"), status(40, "REMOVED")]
     seconds = {row.state: row.seconds["cpu"] for row in answer(UTILIZATION, events)}
@@ -131,7 +131,7 @@ def test_statuses_show_a_freeze_with_no_report():
 
 
 def test_efficiency_compares_samples_with_reservations(monkeypatch):
-    monkeypatch.setattr("resledger.projections.history.efficiency._JOBS_AT_A_TIME", 1)
+    monkeypatch.setattr("resledger.projections.history.efficiency._ROWS_AT_A_TIME", 1)
     events = [
         start(0, "a", reserved={"mem": 100}, user="ann"),
         start(0, "b", reserved={"mem": 50}, user="ann"),
@@ -165,6 +165,16 @@ def test_runs_have_their_devices_and_a_record_keeps_them():
     assert (second.source, second.devices, second.ended_at) == ("events", {"gpu": ("3",)}, None)
     assert [row.job for row in answer(RUNS, events, until=15 * SECOND)] == ["a"]
     assert [row.worker for row in answer(RUNS, events, where={"job": ("2",)})] == ["n2"]
+
+
+@pytest.mark.parametrize("lots", [7, 1000])
+def test_the_worst_jobs_are_the_first_of_all(monkeypatch, lots):
+    events = list(simulate(Workload(5, 150), seed=lots))
+    every = answer(EFFICIENCY, events, by=("job",))
+    monkeypatch.setattr("resledger.projections.history.efficiency._ROWS_AT_A_TIME", 40)
+    monkeypatch.setattr("resledger.projections.history.efficiency._LOTS", lots)
+    for top in 1, 30, len(every) - 1:
+        assert answer(EFFICIENCY, events, by=("job",), top=top) == every[:top]
 
 
 @pytest.mark.parametrize("writes", [(), range(9)])

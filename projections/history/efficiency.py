@@ -4,6 +4,7 @@ Each stretch of a run has one peak and one mean. A period counts its share of th
 Time with no sample is no evidence of waste, so it is kept apart.
 """
 
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any, Final
 
@@ -26,7 +27,9 @@ from resledger.projections.history.question import (
 from resledger.projections.history.schema import RUNS
 from resledger.schemas.history_rows import EfficiencyRow
 
-_JOBS_AT_A_TIME: Final = 2_000_000  # DuckDB cannot group many more in the memory that it has.
+_ROWS_AT_A_TIME: Final = 1_500_000  # DuckDB cannot group many more jobs in the memory that it has.
+_SKIPPED: Final = 1_200_000  # The first share is smaller by so many, since it is often the last.
+_LOTS: Final = 1 << 19
 
 
 def efficiency_columns(asked: Asked) -> list[str]:
@@ -37,15 +40,48 @@ def efficiency_columns(asked: Asked) -> list[str]:
 
 def _select(database: Database, asked: Asked) -> list[tuple[Any, ...]]:
     tests = matching(database, asked.where), one_of(database, "resource", [asked.resource or "mem"])
-    runs, passes = spans(database, RUNS, asked, *tests, on_machines(database)), 1
-    if "job" in asked.by:
-        passes += database.rows(f"SELECT count(*) FROM {runs}")[0][0] // _JOBS_AT_A_TIME
+    runs = spans(database, RUNS, asked, *tests, on_machines(database))
     found: list[Any] = []
-    for turn in range(passes):
-        some = f"(FROM {runs} WHERE hash(job) % {passes} = {turn})" if passes > 1 else runs
-        found += limited(database, _sums(some, asked))
+    for some, most_waste in _shares(database, runs, asked):
+        if len(found) == asked.top and found[-1][-4] - found[-1][-2] > most_waste:
+            break
+        rows = limited(database, _sums(some, asked))
+        found += [(*row[:-4], *map(millionths, row[-4:])) for row in rows]
+        if "job" in asked.by:
+            found = sorted(found, key=lambda row: _rank(row[:-4], row[-4:]))[: asked.top]
         check_size(len(found))
-    return [(*row[:-4], *map(millionths, row[-4:])) for row in found]
+    return found
+
+
+def _shares(database: Database, runs: str, asked: Asked) -> Iterator[tuple[str, int]]:
+    """SQL for few enough jobs at a time, and the most that one of them or a later one can waste.
+
+    Jobs fall in lots by a hash, and none wastes more than the wasteful rows of its lot do. So with
+    the worst lots first, the worst jobs are nearly always all in the first share.
+    """
+    if "job" not in asked.by:
+        yield runs, 0
+        return
+    lot = f"(hash(worker, job) % {_LOTS})::INT"
+    lots = database.stored(
+        f"""SELECT lot, waste,
+            (sum(size) OVER (ROWS UNBOUNDED PRECEDING) + {_SKIPPED}) // {_ROWS_AT_A_TIME} AS share
+        FROM (
+            SELECT {lot} AS lot, count(*) AS size,
+                sum(greatest((reserved - peak) * (weight * (b - a)), 0)) AS waste
+            FROM {runs} GROUP BY ALL ORDER BY waste DESC
+        )"""
+    )
+    for share, waste in database.rows(
+        f"SELECT share, max(waste) FROM {lots} GROUP BY 1 ORDER BY 1"
+    ):
+        wanted = f"{lot} IN (SELECT lot FROM {lots} WHERE share = {share})"
+        yield f"(FROM {runs} WHERE {wanted})", millionths(waste)
+
+
+def _rank(key: Sequence[Any], figures: Sequence[int]) -> tuple[int, list[Any]]:
+    """The most waste first."""
+    return figures[2] - figures[0], in_order(key)
 
 
 def _sums(runs: str, asked: Asked) -> str:
@@ -65,13 +101,12 @@ def _sums(runs: str, asked: Asked) -> str:
 
 
 def _combine(partials: list[Any], asked: Asked, topology: Topology) -> list[EfficiencyRow]:
-    """The most waste first."""
     totals: dict[tuple[Any, ...], list[int]] = {}
     for row in chain(*partials):
         key = tuple(row[:-4])
         totals[key] = [old + new for old, new in zip(totals.get(key, [0] * 4), row[-4:])]
     rows = []
-    for key in sorted(totals, key=lambda key: (totals[key][2] - totals[key][0], in_order(key))):
+    for key in sorted(totals, key=lambda key: _rank(key, totals[key])):
         reserved, used, peak, unmeasured = totals[key]
         rows.append(
             EfficiencyRow(

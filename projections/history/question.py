@@ -14,7 +14,7 @@ from resledger.projections.fold.topology import Topology
 from resledger.projections.history.rates import Rates
 from resledger.projections.history.recorder import Present
 from resledger.projections.history.saved import Clock
-from resledger.projections.history.schema import HistoryTable
+from resledger.projections.history.schema import RUNS, HistoryTable
 from resledger.schemas.errors import BadInput
 from resledger.schemas.times import END_OF_TIME
 
@@ -166,14 +166,29 @@ def spans(
     `whole` also keeps what has only just begun, and so has no length yet.
     """
     since, until = asked.since, asked.end
+    rows = database.table(table, since, until)
+    if table is RUNS and "job" in asked.where:
+        rows = _of_jobs(rows, asked.where["job"])
     lasts = f"ended_at > {moment(since)} AND a < b"
     return f"""(
         SELECT *, greatest(epoch_us(started_at), {since}) AS a,
             least(epoch_us(ended_at), {until}) AS b
-        FROM {database.table(table, since, until)}
+        FROM {rows}
         WHERE started_at < {moment(until)} AND ({lasts} {"OR ongoing" * whole})
             AND {" AND ".join(tests) or "true"}
     )"""
+
+
+def _of_jobs(runs: str, jobs: Sequence[str | None]) -> str:
+    """SQL for those that may be of these jobs. A test of one column skips most of a file."""
+    names = [name for name in jobs if name and name.isprintable()]
+    if not 0 < len(names) == len(jobs) <= _FEW:
+        return runs
+    by_id, by_alias = (
+        " OR ".join(f"starts_with({column}, {quoted(name)})" for name in names)
+        for column in ("job", "alias")
+    )
+    return f"(FROM {runs} WHERE {by_id} UNION ALL FROM {runs} WHERE ({by_alias}) AND NOT ({by_id}))"
 
 
 def limited(database: Database, sql: str) -> list[Any]:

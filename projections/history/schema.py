@@ -11,11 +11,13 @@ class HistoryTable(NamedTuple):
     name: str
     columns: Mapping[str, Kind]
     span: tuple[str, str]  # The columns that say when a row begins and ceases to matter.
-    order: str = ""  # Of the rows in a merged file, if a query gains by it.
+    order: str = ""  # Of the rows in a large file, if a query gains by it.
 
 
 _INTERVAL: Final[Mapping[str, Kind]] = {"started_at": "time", "ended_at": "time", "ongoing": "flag"}
 _SPAN: Final = "started_at", "ended_at"
+# A question about a period, a resource or a worker can then pass over most of a file.
+_BY_WEEK: Final = "date_trunc('week', ended_at), resource, worker, ended_at"
 _REPORT: Final[Mapping[str, Kind]] = {
     "worker": "text",
     "reported_at": "time",
@@ -39,6 +41,7 @@ RUNS: Final = HistoryTable(
         "weight": "count",
     },
     _SPAN,
+    _BY_WEEK,
 )
 OVERAGE: Final = HistoryTable(
     "overage",
@@ -52,6 +55,7 @@ OVERAGE: Final = HistoryTable(
         "amount": "amount",
     },
     _SPAN,
+    _BY_WEEK,
 )
 STATES: Final = HistoryTable(
     "states",

@@ -29,7 +29,7 @@ from resledger.schemas.history_rows import UtilizationRow
 from resledger.schemas.times import as_datetime
 
 _ORDER: Final = "allocated", "idle", "drained", "down"
-_RUNS_AT_A_TIME: Final = 500_000  # DuckDB sorts so many in memory.
+_ROWS_AT_A_TIME: Final = 1_000_000  # DuckDB sorts so many in memory.
 
 
 def _columns(asked: Asked) -> list[str]:
@@ -41,18 +41,21 @@ def _select(database: Database, asked: Asked) -> list[tuple[Any, ...]]:
     if "worker" in asked.where:
         tests.append(matching(database, {"worker": asked.where["worker"]}))
     states = spans(database, STATES, asked, *tests)
-    # By day at least, so that a run is compared with few of its worker's states.
-    buckets = buckets_for(database, states, asked.bucket or "day", asked.zone)
+    buckets = asked.bucket and buckets_for(database, states, asked.bucket, asked.zone)
     ((count, first, last),) = database.rows(
-        f"SELECT count(*), min(a), max(b) FROM {spans(database, RUNS, asked, *tests)}"
+        f"""SELECT count(*), min(a), max(b) FROM (
+            SELECT a, b FROM {spans(database, RUNS, asked, *tests)}
+            UNION ALL SELECT a, b FROM {buckets.split(states) if buckets else states}
+        )"""
     )
-    parts = 1 + count // _RUNS_AT_A_TIME
+    parts = 1 + count // _ROWS_AT_A_TIME
     cuts = [first + (last - first) * part // parts for part in range(1, parts)]
     sums: dict[tuple[Any, ...], tuple[int, int]] = {}
     for since, until in pairwise([asked.since, *cuts, asked.end]):
         period = Asked(since, until)
-        states = buckets.split(_once(spans(database, STATES, period, *tests)))
-        runs = buckets.split(spans(database, RUNS, period, *tests))
+        states = _once(spans(database, STATES, period, *tests))
+        states = buckets.split(states) if buckets else states
+        runs = spans(database, RUNS, period, *tests)
         for *key, held, rest in limited(database, _sums(database, asked, states, runs)):
             before = sums.get(tuple(key), (0, 0))
             sums[tuple(key)] = before[0] + millionths(held), before[1] + millionths(rest)
@@ -74,7 +77,11 @@ def _once(states: str) -> str:
 
 
 def _sums(database: Database, asked: Asked, states: str, runs: str) -> str:
-    """It goes step by step, or holding too much at one time would hide idleness at another."""
+    """It goes step by step, or holding too much at one time would hide idleness at another.
+
+    Running sums give the state's `id`, and the excess of what is held over its capacity. Each
+    pool's steps come back to 0, so one sum serves all, which DuckDB makes as the rows go by.
+    """
     members = database.topology.defined.partitions_of
     pairs = [(worker, name) for worker, names in members.items() for name in names]
     membership = database.given(
@@ -88,23 +95,32 @@ def _sums(database: Database, asked: Asked, states: str, runs: str) -> str:
         FROM (SELECT DISTINCT worker FROM states) LEFT JOIN {membership} USING (worker)
         WHERE {wanted}
     )"""
-    numbered = database.stored(f"SELECT *, row_number() OVER () AS id FROM {states}")
     return f"""
-        WITH states AS (FROM {numbered}), steps AS (
-            SELECT id, unnest([greatest(r.a, s.a), least(r.b, s.b)]) AS t,
-                unnest([weight * reserved, -weight * reserved]) AS step
-            FROM {runs} r JOIN states s USING (bucket, worker, resource)
-            WHERE r.a < s.b AND s.a < r.b
+        WITH states AS MATERIALIZED (
+            SELECT *, row_number() OVER () AS id,
+                dense_rank() OVER (ORDER BY worker, resource) AS pool
+            FROM {states}
+        ), parts AS MATERIALIZED (
+            SELECT pool::INT AS pool, a, b, weight * reserved AS step, 0 AS id
+            FROM {runs} JOIN (SELECT DISTINCT worker, resource, pool FROM states)
+                USING (worker, resource)
+            UNION ALL SELECT pool::INT, a, b, -capacity, id::INT FROM states
+        ), steps AS (
+            SELECT pool, a AS t, step, id FROM parts
+            UNION ALL SELECT pool, b, -step, -id FROM parts ORDER BY pool, t
         ), levels AS (
-            SELECT id, sum(step) OVER so_far AS level, lead(t, 1, t) OVER so_far - t AS length
-            FROM steps WINDOW so_far AS (PARTITION BY id ORDER BY t ROWS UNBOUNDED PRECEDING)
+            SELECT sum(id) OVER so_far AS id, sum(step) OVER so_far AS excess,
+                lead(t) OVER () - t AS length
+            FROM steps WINDOW so_far AS (ROWS UNBOUNDED PRECEDING)
         ), sums AS (
-            SELECT id, sum(level * length) AS held, sum(least(level, capacity) * length) AS filled
-            FROM levels JOIN states USING (id) GROUP BY id
+            SELECT id, excess < 0 AS has_room, sum(excess * length) AS excess
+            FROM levels WHERE length > 0 GROUP BY ALL
         )
-        SELECT {listed(shown)} state, reason, resource, coalesce(sum(held), 0),
-            sum(capacity * (b - a) - coalesce(filled, 0))
-        FROM states LEFT JOIN sums USING (id) JOIN {placed} USING (worker) GROUP BY ALL
+        SELECT {listed(shown)} state, reason, resource, sum(capacity * (b - a) + excess), sum(rest)
+        FROM states JOIN {placed} USING (worker) JOIN (
+            SELECT id, sum(excess) AS excess, -sum(if(has_room, excess, 0)) AS rest
+            FROM sums GROUP BY id
+        ) USING (id) GROUP BY ALL
     """
 
 

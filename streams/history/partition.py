@@ -82,7 +82,11 @@ class PartitionHistory:
                 with session() as database:
                     sql = database.files(map(self.folder.checked, small))
                     sql = netted(sql) if "weight" in table.columns else sql
-                    sql = f"FROM ({sql}) ORDER BY {table.order}" if table.order else sql
+                    if (
+                        table.order
+                        and sum(one.rows for one in small) * _MERGED_AT_ONCE > _MOST_ROWS
+                    ):
+                        sql = f"FROM ({sql}) ORDER BY {table.order}"  # It is seldom merged again.
                     rows = database.write(sql, self.folder.draft(file))
                 self.files = [one for one in self.files if one not in small]
                 self._add(file, rows)
