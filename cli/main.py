@@ -1,30 +1,14 @@
 """The entry point: the list of commands, and how failures become messages and exit statuses."""
 
+import gc
 import logging
 import os
 import sys
+from collections.abc import Iterator
 from typing import Final
 
 import click
 
-from resledger.cli import (
-    admin,
-    archive,
-    audit,
-    bridge,
-    broker,
-    demo,
-    explain,
-    fit,
-    kubernetes,
-    publish,
-    questions,
-    reference,
-    serve,
-    slurm,
-    sql,
-    tables,
-)
 from resledger.cli.output import PrintableFormatter, printable
 from resledger.infra.kafka import BrokerError
 from resledger.schemas.errors import BadInput, LedgerError
@@ -33,12 +17,75 @@ from resledger.streams.util.process import tune_gc
 _INTERRUPTED: Final = 130
 
 
+def _commands() -> Iterator[click.Command]:
+    """Each is imported only when it is reached. Those that should answer at once come first."""
+    from resledger.cli import questions
+
+    yield from questions.COMMANDS
+    from resledger.cli import audit, tables
+
+    yield from (audit.audit, *tables.COMMANDS)
+    from resledger.cli import (
+        admin,
+        archive,
+        bridge,
+        broker,
+        demo,
+        explain,
+        fit,
+        kubernetes,
+        publish,
+        reference,
+        serve,
+        slurm,
+        sql,
+    )
+
+    for command in slurm.bridge_slurm, kubernetes.bridge_kubernetes:
+        bridge.bridge.add_command(command)
+    for command in slurm.import_slurm, slurm.import_sacct, kubernetes.import_kubernetes:
+        bridge.import_.add_command(command)
+    yield from (
+        archive.archive,
+        broker.kafka,
+        fit.fit,
+        demo.demo,
+        explain.explain,
+        publish.publish,
+        publish.simulate,
+        reference.completion,
+        reference.schemas,
+        bridge.bridge,
+        bridge.import_,
+        admin.catch_up,
+        admin.rejected,
+        admin.reset,
+        admin.use_registry,
+        admin.verify,
+        serve.worker,
+        sql.sql,
+    )
+
+
+class _LazyGroup(click.Group):
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        for command in _commands():
+            self.add_command(command)
+            if command.name == cmd_name:
+                return command
+        return None
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted(str(command.name) for command in _commands())
+
+
 @click.group(
+    cls=_LazyGroup,
     context_settings={
         "help_option_names": ["-h", "--help"],
         "max_content_width": 100,
         "auto_envvar_prefix": "RESLEDGER",
-    }
+    },
 )
 @click.version_option(package_name="resledger")
 def cli() -> None:
@@ -48,36 +95,6 @@ def cli() -> None:
     Example:     resledger demo
     Exit status: 0 fine, 1 failure, 2 bad usage or input, 3 drift found, 4 no verdict.
     """
-
-
-for _command in (
-    archive.archive,
-    audit.audit,
-    broker.kafka,
-    fit.fit,
-    *questions.COMMANDS,
-    demo.demo,
-    explain.explain,
-    publish.publish,
-    publish.simulate,
-    reference.completion,
-    reference.schemas,
-    bridge.bridge,
-    bridge.import_,
-    admin.catch_up,
-    admin.rejected,
-    admin.reset,
-    admin.use_registry,
-    admin.verify,
-    serve.worker,
-    sql.sql,
-    *tables.COMMANDS,
-):
-    cli.add_command(_command)
-for _command in slurm.bridge_slurm, kubernetes.bridge_kubernetes:
-    bridge.bridge.add_command(_command)
-for _command in slurm.import_slurm, slurm.import_sacct, kubernetes.import_kubernetes:
-    bridge.import_.add_command(_command)
 
 
 def main() -> None:
@@ -105,4 +122,5 @@ def main() -> None:
     except (LedgerError, BrokerError) as error:
         click.echo(f"resledger: {printable(str(error))}", err=True)
         status = 2 if isinstance(error, BadInput) else 1
+    gc.freeze()  # Or Python would search all its objects for garbage on its way out.
     sys.exit(status)

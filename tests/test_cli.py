@@ -86,8 +86,8 @@ def test_bad_usage_says_what_is_wrong(tmp_path, arguments, words):
 
 def commands(group=cli, path=()):
     yield path
-    for name, command in getattr(group, "commands", {}).items():
-        yield from commands(command, (*path, name))
+    for name in group.list_commands(None) if hasattr(group, "commands") else ():
+        yield from commands(group.get_command(None, name), (*path, name))
 
 
 @pytest.mark.parametrize("path", [*commands()], ids=" ".join)

@@ -169,10 +169,10 @@ def spans(
     rows = database.table(table, since, until)
     if table is RUNS and "job" in asked.where:
         rows = _of_jobs(rows, asked.where["job"])
-    lasts = f"ended_at > {moment(since)} AND a < b"
+    lasts = f"ended_at > {moment(since)} AND started_at < ended_at" if since < until else "false"
     return f"""(
-        SELECT *, greatest(epoch_us(started_at), {since}) AS a,
-            least(epoch_us(ended_at), {until}) AS b
+        SELECT *, if(started_at < {moment(since)}, {since}, epoch_us(started_at)) AS a,
+            if(ended_at > {moment(until)}, {until}, epoch_us(ended_at)) AS b
         FROM {rows}
         WHERE started_at < {moment(until)} AND ({lasts} {"OR ongoing" * whole})
             AND {" AND ".join(tests) or "true"}
