@@ -10,7 +10,20 @@ from typing import final
 from resledger.projections.fold import rules
 from resledger.projections.fold.arithmetic import sum_jobs
 from resledger.projections.fold.facts import Worker
+from resledger.schemas.batch import EventBatch
 from resledger.schemas.events import WorkerEvent
+
+
+class Witness:
+    """Reads the projector's facts as they change, to need none of its own. It must not raise."""
+
+    def expect(self, batch: EventBatch) -> None: ...
+
+    def before(self, event: WorkerEvent, worker: Worker) -> None: ...
+
+    def after(self, offset: int, event: WorkerEvent, refusal: rules.Refusal) -> None: ...
+
+    def after_round(self, at: int) -> None: ...
 
 
 @final
@@ -28,6 +41,7 @@ class RebuiltWorker:
 class Rebuild:
     def __init__(self) -> None:
         self.workers: dict[str, RebuiltWorker] = {}
+        self.witness = Witness()
         self._listener = rules.ChargeListener(Counter())
 
     def apply(self, offset: int, event: WorkerEvent) -> rules.Refusal:
@@ -36,7 +50,9 @@ class Rebuild:
             rebuilt = self.workers[event.worker] = RebuiltWorker(Worker(), {})
         worker, rebuilt.changed = rebuilt.worker, True
         was_frozen = worker.frozen_since is not None
+        self.witness.before(event, worker)
         refusal = rules.apply(worker, offset, event, self._listener)
+        self.witness.after(offset, event, refusal)
         if worker.frozen_since is not None and not was_frozen:
             rebuilt.in_use = sum_jobs(worker).charged
         return refusal

@@ -15,6 +15,7 @@ from resledger.projections.fold.facts import NEVER
 from resledger.projections.fold.rules import MAX_SKEW
 from resledger.projections.history.billing import Row, bill
 from resledger.projections.history.evidence import Evidence, JobKey, Observed
+from resledger.projections.history.schema import Rows
 from resledger.schemas.times import HOUR
 
 # The worker, job and detail of some jobs' evidence that ends at a time or later, in order.
@@ -40,7 +41,12 @@ class Bills:
 
     @property
     def size(self) -> int:
-        return 3 * len(self.evidence_rows) + 2 * self._bytes // ROW_BYTES + len(self._recalled)
+        return 4 * len(self.evidence_rows) + 2 * self._bytes // ROW_BYTES + len(self._recalled)
+
+    @property
+    def is_simple(self) -> bool:
+        """Whether the new evidence is billed without a look at what is written."""
+        return not self._contested and not self._recalled
 
     def add(self, key: JobKey, evidence: Evidence, contested: bool) -> None:
         self._new.setdefault(key, []).append(evidence)
@@ -85,6 +91,9 @@ class Bills:
             else:
                 bill(key, evidence, times.get(key, NEVER), rows)
         return rows
+
+    def final_rows(self) -> Rows:
+        return {"evidence": self.evidence_rows, "runs": self.rows([])}
 
     def has_records(self, key: JobKey, since: int) -> bool:
         """True also if that is not known."""

@@ -65,7 +65,7 @@ class SavedRun(Struct, gc=False, array_like=True):
     since: int
     changed_at: int
     contested: bool
-    stretches: list[Stretch]
+    stretches: tuple[Stretch, ...]
     meters: list[SavedMeter]
 
 

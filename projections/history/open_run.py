@@ -85,32 +85,36 @@ class OpenRun:
         self.changed_at = start  # An event dated earlier than this takes effect at this time.
         self.limit = limit  # Where a later run of the job, which the log had first, begins.
         self.contested = contested  # A record may bear on it.
-        self.stretches: list[Stretch] = []
+        self.stretches: tuple[Stretch, ...] = ()
         self.meters: tuple[Meter, ...] = ()
         self.labels = _labels(job)
-        self.amounts = _amounts(job)
+        self.holds = _billed(job)  # Only their reservations count, which never change.
         self.devices = job.devices
         self.suspended = job.suspended
+
+    def follow(self, equal: Job) -> None:
+        self.job, self.holds = equal, _billed(equal)
 
     def restate(self, at: int, overage: list[Row]) -> None:
         """After an event that may have changed the job in any way."""
         job = self.job
-        labels, amounts = _labels(job), _amounts(job)
+        labels, holds = _labels(job), _billed(job)
         if (
             labels != self.labels
-            or amounts != self.amounts
+            or not (_is_within(holds, self.holds) and _is_within(self.holds, holds))
             or job.devices != self.devices
             or job.suspended != self.suspended
         ):
             at = self.changed_at = max(at, self.changed_at)
             if at > self.since:
-                self.stretches.append(self._stretch(at, at))
+                self.stretches += (self._stretch(at, at),)
             for meter in self.meters:
                 self._set_overage(meter, 0, at, overage)
                 meter.area, meter.measured, meter.sampled_at = 0.0, 0, at
                 meter.peak, meter.overage_area, meter.exceeded = ABSENT, 0, False
-            self.since, self.labels, self.amounts = at, labels, amounts
+            self.since, self.labels = at, labels
             self.devices, self.suspended = job.devices, job.suspended
+        self.holds = holds
         for meter in self.meters:
             self._read(meter, job.find(meter.resource), at, overage)
 
@@ -158,23 +162,24 @@ class OpenRun:
             start, ongoing = meter.overage_since, end == OPEN
             end = latest_at if ongoing else end
             resource, above = meter.resource, meter.overage
-            reserved = self.amounts.get(resource, 0)
+            reserved = max(0, _reserved(self.holds, resource))
             overage.append(
                 (worker, job, self.start, start, end, ongoing, resource, reserved, above)
             )
 
     def _stretch(self, end: int, measured_until: int) -> Stretch:
-        amounts, holdings = self.amounts, []
-        for resource, amount in amounts.items():
-            holdings.append(self._holding(resource, amount, end, measured_until))
+        holdings = []
+        for hold in self.holds:
+            if hold.reserved != ABSENT:
+                holdings.append(self._holding(hold.resource, hold.reserved, end, measured_until))
         for meter in self.meters:
-            if meter.resource not in amounts and meter.peak != ABSENT:
+            if meter.peak != ABSENT and _reserved(self.holds, meter.resource) == ABSENT:
                 holdings.append(self._holding(meter.resource, 0, end, measured_until))
         return Stretch(self.since, end, self.labels, self.job.estimated, self.suspended, holdings)
 
     def _holding(self, resource: str, amount: int, end: int, measured_until: int) -> Holding:
         meter, devices = self._meter(resource), None
-        if self.devices and resource in self.amounts:
+        if self.devices and _reserved(self.holds, resource) != ABSENT:
             devices = self.devices.get(resource)
         if meter is None or meter.peak == ABSENT:
             return Holding(resource, amount, devices, None, None, None, None)
@@ -202,9 +207,21 @@ def _labels(job: Job) -> Labels:
     return job.alias, job.account, job.user, job.partition, job.qos
 
 
-def _amounts(job: Job) -> dict[str, int]:
+def _billed(job: Job) -> tuple[Hold, ...]:
+    if job.billed is None:
+        return job.holds
     amounts = job.reserved
-    if job.billed is not None:
-        for resource, amount in job.billed.items():
-            amounts[resource] = amounts.get(resource, 0) + amount
-    return amounts
+    for resource, amount in job.billed.items():
+        amounts[resource] = amounts.get(resource, 0) + amount
+    return tuple([Hold(resource, amount, ABSENT) for resource, amount in amounts.items()])
+
+
+def _reserved(holds: tuple[Hold, ...], resource: str) -> int:
+    for hold in holds:
+        if hold.resource == resource:
+            return hold.reserved
+    return ABSENT
+
+
+def _is_within(holds: tuple[Hold, ...], others: tuple[Hold, ...]) -> bool:
+    return all(one.reserved == _reserved(others, one.resource) for one in holds)

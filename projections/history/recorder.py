@@ -11,6 +11,8 @@ from resledger.projections.drift.timing import timing_row
 from resledger.projections.drift.withheld import withheld_rows
 from resledger.projections.fold.clock import latest_two
 from resledger.projections.fold.facts import NEVER, Worker
+from resledger.projections.fold.rebuild import Witness
+from resledger.projections.fold.rules import Refusal
 from resledger.projections.history.billing import Row
 from resledger.projections.history.bills import ROW_BYTES, Bills, Recall
 from resledger.projections.history.changes import WorkerChanges
@@ -36,7 +38,7 @@ class Present(NamedTuple):
 
 
 @final
-class Recorder:
+class Recorder(Witness):
     def __init__(self, recall: Recall) -> None:
         self.rejected = 0  # How many records were not events.
         self._bills = Bills(recall)
@@ -48,31 +50,62 @@ class Recorder:
         self._round_at = NEVER
         self._state_rows: list[Row] = []
         self._rejected_rows: list[Row] = []
+        self._failure: Exception | None = None  # Kept from the fold, which must go on.
 
     def observe(self, shard: Shard) -> None:
-        """Also record the drift of this shard, which someone else folds."""
+        """Record as someone else folds this shard, and record its drift too."""
         self.stop_observing()
-        self._drift.shard = shard
+        self._drift.shard, shard.rebuild.witness = shard, self
         shard.drift.observers.append(self._drift)
+        self._runs.share(shard.rebuild.workers)
 
     def stop_observing(self) -> None:
-        drift = self._drift.shard.drift
-        drift.observers = [one for one in drift.observers if one is not self._drift]
+        shard = self._drift.shard
+        shard.drift.observers = [one for one in shard.drift.observers if one is not self._drift]
+        if shard.rebuild.witness is self:
+            shard.rebuild.witness = Witness()
+
+    def expect(self, batch: EventBatch) -> None:
+        self._runs.ahead = batch.events
+
+    def before(self, event: WorkerEvent, worker: Worker | None) -> None:
+        try:
+            self._runs.before(event, worker)
+        except Exception as error:
+            self._fail(error)
+
+    def after(self, offset: int, event: WorkerEvent, refusal: Refusal) -> None:
+        try:
+            worker = self._runs.after(offset, refusal)
+            if worker and (type(event) is WorkerDeclared or type(event) is WorkerStatus):
+                self._restate(event, worker)
+        except Exception as error:
+            self._fail(error)
+
+    def after_round(self, at: int) -> None:
+        self._round_at = max(self._round_at, at)
+        self._runs.forget_removed(at)
+        self._runs.share(self._drift.shard.rebuild.workers)
+
+    def _fail(self, error: Exception) -> None:
+        self._failure = self._failure or error
+        self.stop_observing()
 
     def apply(self, batch: EventBatch) -> None:
-        runs = self._runs
-        runs.ahead = batch.events
-        for offset, event in batch.events:
-            if type(event) is Round:
-                self._round_at = max(self._round_at, event.at)
-                runs.forget_removed(event.at)
-                continue
-            worker = runs.apply(offset, cast(WorkerEvent, event))
-            if worker is not None and (
-                type(event) is WorkerDeclared or type(event) is WorkerStatus
-            ):
-                self._restate(event, worker)
-        runs.ahead = []
+        """Just after the shard that it observes, if any, has folded the batch."""
+        if self._drift.shard.rebuild.witness is not self:
+            self.expect(batch)
+            for offset, event in batch.events:
+                if self._failure:
+                    break
+                if type(event) is Round:
+                    self.after_round(event.at)
+                else:
+                    self.before(cast(WorkerEvent, event), None)
+                    self.after(offset, cast(WorkerEvent, event), None)
+        if self._failure:
+            raise self._failure
+        self._runs.ahead = []
         self.rejected += len(batch.rejected)
         for bad in batch.rejected:
             key = None if bad.key is None else bad.key.decode(errors="replace")
@@ -88,12 +121,17 @@ class Recorder:
 
     @property
     def size(self) -> int:
-        """About how many rows await writing, where a long one counts as several."""
-        return (
-            self._bills.size
-            + self._changes.characters // ROW_BYTES
-            + sum([len(rows) for rows in self._gathered().values()])
-        )
+        """About how many rows it holds, where a long one counts as several."""
+        return self._bills.size + self._size_of_rest()
+
+    @property
+    def ready(self) -> int:
+        """How much of that `take_ready` would give."""
+        return self._size_of_rest() + (self._bills.size if self._bills.is_simple else 0)
+
+    def _size_of_rest(self) -> int:
+        rows = sum([len(some) for some in self._gathered().values()])
+        return rows + self._changes.characters // ROW_BYTES
 
     @property
     def clock(self) -> Clock:
@@ -101,19 +139,32 @@ class Recorder:
         return Clock(self._round_at, latest_two(times))
 
     def take(self) -> Rows:
-        """The rows that are final. They must be written before anything more is applied."""
-        rows = {name: some.copy() for name, some in self._gathered().items()}
-        rows["runs"] = self._bills.rows([])
+        """The rows that are final. They must be open to recall before anything more is applied."""
+        rows = self._take_rest() | self._bills.final_rows()
         self._runs.clear_uncontested()
+        self._bills.clear()
+        return rows
+
+    def take_ready(self) -> Rows:
+        """The same, less bills that need a recall, which is cheaper for many at once."""
+        rows = self._take_rest()
+        if self._bills.is_simple:
+            rows |= self._bills.final_rows()
+            self._bills.clear()
+        return rows
+
+    def _take_rest(self) -> Rows:
+        rows = {name: some.copy() for name, some in self._gathered().items()}
         for some in self._gathered().values():
             some.clear()
-        self._bills.clear()
         self._changes.characters = 0
         return rows
 
     def present(self, tables: frozenset[str], until: int) -> Present:
         """Those tables' rows that are not written. It may leave out what begins from `until` on."""
         rows = {name: some.copy() for name, some in self._gathered().items() if name in tables}
+        if "evidence" in tables:
+            rows["evidence"] = self._bills.evidence_rows.copy()
         if "runs" in tables:
             rows["runs"] = self._bills.rows(self._runs.running(until, rows.get("overage", [])))
         if "states" in tables:
@@ -130,7 +181,6 @@ class Recorder:
 
     def _gathered(self) -> Rows:
         return {
-            "evidence": self._bills.evidence_rows,
             "overage": self._runs.overage,
             "states": self._state_rows,
             "changes": self._changes.rows,

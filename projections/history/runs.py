@@ -1,19 +1,27 @@
 """Following each job's runs through one partition's events.
 
-It applies the fold's rules to facts of its own, because it must leave out what the fold cannot. The
-fold forgets a job an hour after its end, so it takes a start that is sent again a day later for a
-new run. History remembers every run: a start or a listing that is dated within one is a repeat.
+It must leave out events that the fold cannot. The fold forgets a job an hour after its end, so it
+takes a start that is sent again a day later for a new run. History remembers every run: a start or
+a listing that is dated within one is a repeat.
+
+Such events are rare, so a track shares its worker's facts with the rebuild projector, and the rules
+are not applied again. Just before an event that it must leave out, it takes a copy, to which it
+applies the rules itself. It shares again at the first round at which the two are equal. With no
+fold beside it every track has its own facts, and the rows are the same either way.
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from sys import intern
 from typing import Final, cast, final
 
+import msgspec
 from msgspec.structs import replace
 
 from resledger.projections.fold import rules, serialize
 from resledger.projections.fold.facts import NEVER, Job, Worker
 from resledger.projections.fold.fixed_point import fixed_all
+from resledger.projections.fold.rebuild import RebuiltWorker
 from resledger.projections.history.billing import Row
 from resledger.projections.history.bills import Bills
 from resledger.projections.history.evidence import OPEN, JobKey, Observed, Record, SavedTrack
@@ -26,7 +34,6 @@ from resledger.schemas.events import (
     JobResized,
     JobStarted,
     ListedJob,
-    PoolReported,
     Resync,
     Rusage,
     WorkerEvent,
@@ -35,6 +42,8 @@ from resledger.schemas.events import (
 from resledger.schemas.times import HOUR
 
 _LATENESS: Final = HOUR  # An end that is dated this long before a run began is an earlier run's.
+_encode: Final = msgspec.json.Encoder().encode
+_decode: Final = msgspec.json.Decoder(SavedTrack).decode
 
 
 @final
@@ -48,6 +57,15 @@ class Track:
         self.closed_until = closed_until  # No run that is over ended later.
         self.skipped_until = NEVER  # The latest tick that a freeze kept out.
 
+    def switch_to(self, equal: Worker) -> None:
+        self.worker = equal
+        for name, run in self.runs.items():
+            run.follow(equal.jobs[name])
+
+    def save(self) -> SavedTrack:
+        runs = {job: run.save() for job, run in self.runs.items()}
+        return SavedTrack(serialize.save(self.worker), runs, self.closed_until, self.skipped_until)
+
 
 @final
 class RunTracker:
@@ -58,23 +76,37 @@ class RunTracker:
         self.ahead: list[tuple[int, Event]] = []  # The batch being applied, to recall for at once.
         self._bills = bills
         self._listener = rules.ChargeListener(Counter())
+        # From `before` to `after`.
+        self._track = Track("", Worker(), NEVER)
+        self._event: WorkerEvent | None = None
+        self._is_shared = False
 
-    def apply(self, offset: int, event: WorkerEvent) -> Worker | None:
-        """The worker's facts, unless the event was left out, or is a tick or a report."""
+    def before(self, event: WorkerEvent, folded: Worker | None) -> None:
+        """Given the facts to which a fold is about to apply the event, if one is."""
         track = self.tracks.get(event.worker)
         if track is None:
-            track = self.tracks[event.worker] = Track(event.worker, Worker(), self.forgotten_until)
-        worker, at = track.worker, int(event.at)
-        if type(event) is Rusage:
-            self._tick(track, offset, event, at)
+            worker = folded if folded is not None and folded.latest_at == NEVER else Worker()
+            track = self.tracks[event.worker] = Track(event.worker, worker, self.forgotten_until)
+        self._track, self._event = track, self._news(track, event, int(event.at))
+        if track.worker is folded and self._event is not event:
+            track.switch_to(serialize.restore(serialize.save(folded)))
+        self._is_shared = track.worker is folded
+
+    def after(self, offset: int, refusal: rules.Refusal) -> Worker | None:
+        """The worker's facts, unless the event was left out or refused."""
+        track, news = self._track, self._event
+        if news is None:
             return None
-        if type(event) is PoolReported:
-            rules.advance(worker, at)
+        worker, at = track.worker, int(news.at)
+        if not self._is_shared:
+            refusal = rules.apply(worker, offset, news, self._listener)
+        if refusal is not None:
+            if type(news) is Rusage:
+                track.skipped_until = max(track.skipped_until, at)
             return None
-        news = self._news(track, event, at)
-        if news is None or rules.apply(worker, offset, news, self._listener) is not None:
-            return None
-        if type(news) is JobStarted or type(news) is JobFinished or type(news) is JobResized:
+        if type(news) is Rusage:
+            self._tick(track, news, at)
+        elif type(news) is JobStarted or type(news) is JobFinished or type(news) is JobResized:
             self._update(track, news.job, at)
         elif type(news) is Resync or _is_removal(news):
             for name in list(track.runs) + [one for one in worker.jobs if one not in track.runs]:
@@ -82,6 +114,12 @@ class RunTracker:
         elif type(news) is JobAccounted:
             self._account(track, news)
         return worker
+
+    def share(self, folded: Mapping[str, RebuiltWorker]) -> None:
+        for name, track in self.tracks.items():
+            other = folded.get(name)
+            if other and other.worker is not track.worker and other.worker == track.worker:
+                track.switch_to(other.worker)
 
     def forget_removed(self, round_at: int) -> None:
         for track in list(self.tracks.values()):
@@ -109,20 +147,18 @@ class RunTracker:
         for run in doubted:
             run.contested = self._bills.has_records(run.key, run.start)
 
-    def _tick(self, track: Track, offset: int, event: Rusage, at: int) -> None:
-        if at <= track.skipped_until:
-            return
-        if rules.apply(track.worker, offset, event, self._listener) is not None:
-            track.skipped_until = at
-            return
+    def _tick(self, track: Track, event: Rusage, at: int) -> None:
         for resource, samples in cast("dict[str, dict[str, Amount]]", event.usage).items():
+            interned = intern(resource)  # As the holds' are, so that they compare at once.
             for name in samples:
                 run = track.runs.get(name)
                 if run is not None:
-                    run.sample(resource, at, self.overage)
+                    run.sample(interned, at, self.overage)
 
     def _news(self, track: Track, event: WorkerEvent, at: int) -> WorkerEvent | None:
         """The event, less whatever repeats a past that the fold has forgotten."""
+        if type(event) is Rusage:
+            return None if at <= track.skipped_until and not track.worker.frozen else event
         if type(event) is JobStarted:
             return None if self._was_running(track, event.job, at) else event
         if type(event) is JobFinished:
@@ -134,7 +170,7 @@ class RunTracker:
                 for one in event.jobs
                 if one.job in track.runs or not self._was_running(track, one.job, at)
             ]
-            return replace(event, jobs=tuple(jobs))
+            return event if len(jobs) == len(event.jobs) else replace(event, jobs=tuple(jobs))
         worker = track.worker
         if _is_removal(event) and at < worker.latest_at:
             is_old = any(at < run.start - _LATENESS for run in track.runs.values())
@@ -208,19 +244,13 @@ class RunTracker:
             if run := track.runs.get(event.job):
                 run.contested = True
 
-    def save(self) -> dict[str, SavedTrack]:
-        return {
-            name: SavedTrack(
-                serialize.save(track.worker),
-                {job: run.save() for job, run in track.runs.items()},
-                track.closed_until,
-                track.skipped_until,
-            )
-            for name, track in self.tracks.items()
-        }
+    def save(self) -> dict[str, msgspec.Raw]:
+        """Each is encoded by itself, or a million jobs' tuples would all be alive at once."""
+        return {name: msgspec.Raw(_encode(track.save())) for name, track in self.tracks.items()}
 
-    def restore(self, tracks: dict[str, SavedTrack]) -> None:
-        for name, saved in tracks.items():
+    def restore(self, tracks: dict[str, msgspec.Raw]) -> None:
+        for name, encoded in tracks.items():
+            saved = _decode(encoded)
             worker = serialize.restore(saved.facts)
             track = self.tracks[name] = Track(name, worker, saved.closed_until)
             track.skipped_until = saved.skipped_until

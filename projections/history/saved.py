@@ -1,9 +1,8 @@
 """A recorder's state as plain values. Apart from it, as mypyc cannot compile a Struct."""
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from resledger.projections.history.changes import Aspects
-from resledger.projections.history.evidence import SavedTrack
 from resledger.projections.history.states import State
 
 
@@ -15,7 +14,7 @@ class Clock(Struct, frozen=True):
 
 
 class SavedRecorder(Struct):
-    tracks: dict[str, SavedTrack]
+    tracks: dict[str, Raw]  # Each is a `SavedTrack`.
     forgotten_until: int
     states: dict[str, State]
     counters: set[str]

@@ -48,7 +48,9 @@ class Shard:
         at = event.at
         self.latest_at = max(self.latest_at, at)
         if type(event) is Round:
-            return self._round(offset, event)
+            refusal = self._round(offset, event)
+            self.rebuild.witness.after_round(at)
+            return refusal
         event = cast(WorkerEvent, event)
         self.rebuild.apply(offset, event)
         name = event.worker
@@ -176,6 +178,8 @@ def fold_batch(part: Shard | Topology, batch: EventBatch) -> int:
     if batch.events and batch.events[0][0] < part.offset:
         raise AssertionError(f"offset {batch.events[0][0]} of {batch.partition} is already folded")
     apply: Callable[[int, Any], Refusal] = part.apply  # Decoding checked each event's place.
+    if isinstance(part, Shard):
+        part.rebuild.witness.expect(batch)
     applied = 0
     for offset, event in batch.events:
         applied += apply(offset, event) is None

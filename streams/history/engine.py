@@ -14,9 +14,12 @@ import duckdb
 import pyarrow as pa
 
 from resledger.projections.history.amounts import from_fold
+from resledger.projections.history.billing import Row
 from resledger.projections.history.question import moment, quoted
 from resledger.projections.history.schema import HistoryTable, Kind
 from resledger.schemas.errors import BadInput, LedgerError
+
+Packed = Any  # A recorder's rows, as an Arrow table.
 
 _TYPES: Final[Mapping[Kind, Any]] = {
     "text": pa.string(),
@@ -79,12 +82,11 @@ class Session:
         self.connection.execute(f"CREATE TEMPORARY TABLE {(name := next(self._names))} AS {sql}")
         return name
 
-    def unwritten(self, table: HistoryTable, rows: list[tuple[Any, ...]], horizon: int = 0) -> str:
+    def unwritten(
+        self, table: HistoryTable, packed: list[Packed], rows: Sequence[Row] = (), horizon: int = 0
+    ) -> str:
         """SQL for a recorder's rows. What is ongoing lasts at least until `horizon`."""
-        try:
-            array = pa.array(rows, _row_type(table, _TYPES))
-        except OverflowError:
-            array = pa.array(rows, _row_type(table, _WIDE_TYPES))
+        whole = pa.concat_tables([*packed, pack(table, rows)], promote_options="permissive")
         columns = {
             name: from_fold(name) if kind in ("amount", "area") else f'"{name}"'
             for name, kind in table.columns.items()
@@ -93,7 +95,7 @@ class Session:
             so_far = f"greatest(started_at, ended_at, {moment(horizon)})"
             columns["ended_at"] = f"if(ongoing, {so_far}, ended_at)"
         chosen = ", ".join(f'{value} AS "{name}"' for name, value in columns.items())
-        return f"SELECT {chosen} FROM {self._register(pa.Table.from_struct_array(array))}"
+        return f"SELECT {chosen} FROM {self._register(whole)}"
 
     def files(self, paths: Iterable[Path]) -> str:
         """SQL for their rows."""
@@ -111,6 +113,14 @@ class Session:
     def _register(self, table: Any) -> str:
         self.connection.register(name := next(self._names), table)
         return name
+
+
+def pack(table: HistoryTable, rows: Sequence[Row]) -> Packed:
+    try:
+        array = pa.array(rows, _row_type(table, _TYPES))
+    except OverflowError:
+        array = pa.array(rows, _row_type(table, _WIDE_TYPES))
+    return pa.Table.from_struct_array(array)
 
 
 def _row_type(table: HistoryTable, types: Mapping[Kind, Any]) -> Any:

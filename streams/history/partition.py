@@ -1,18 +1,22 @@
-"""One partition's history: a recorder, and the files that it has filled."""
+"""One partition's history: a recorder, and the files that it has filled.
+
+On their way to a file, rows are packed into Arrow a few thousand at a time. They are then still in
+the processor's cache, and have not lived long enough for the garbage collector to walk them.
+"""
 
 from collections.abc import Collection
-from operator import itemgetter
-from typing import Final, NamedTuple
+from typing import TYPE_CHECKING, Final, NamedTuple
 
 import msgspec
 from cramjam import zstd
 from msgspec.structs import replace
 
+from resledger.projections.history.bills import ROW_BYTES
 from resledger.projections.history.evidence import JobKey
 from resledger.projections.history.question import moment
 from resledger.projections.history.recorder import Present, Recorder
 from resledger.projections.history.saved import SavedRecorder
-from resledger.projections.history.schema import HISTORY_TABLES
+from resledger.projections.history.schema import EVIDENCE, HISTORY_TABLES, Rows
 from resledger.projections.shard.shard import Shard
 from resledger.schemas.batch import EventBatch
 from resledger.schemas.times import END_OF_TIME
@@ -20,7 +24,11 @@ from resledger.streams.checkpoints import codec
 from resledger.streams.checkpoints.codec import RecordFingerprint
 from resledger.streams.history.folder import FORMAT, File, Folder, Head
 
+if TYPE_CHECKING:
+    from resledger.streams.history.engine import Packed
+
 ROWS_IN_MEMORY: Final = 240_000  # For all the partitions of a log.
+_PACKED_AT_ONCE: Final = 4000
 _MERGED_AT_ONCE: Final = 8  # At least. So a row is rewritten about once for each such factor.
 _MOST_ROWS: Final = 2_000_000  # In a merged file, which takes about a second to write.
 
@@ -30,6 +38,7 @@ class Snapshot(NamedTuple):
 
     folder: Folder
     files: list[File]
+    packed: dict[str, list["Packed"]]
     present: Present
 
 
@@ -40,6 +49,8 @@ class PartitionHistory:
         self.offset = self._written = head.offset if head else 0
         self.files = head.files.copy() if head else []  # Each table's are in the log's order.
         self._partitions = partitions
+        self._packed: dict[str, list[Packed]] = {}
+        self._packed_bytes = 0
         if head:
             saved = bytes(zstd.decompress(head.recorder))
             self.recorder.restore(msgspec.json.decode(saved, type=SavedRecorder))
@@ -48,28 +59,42 @@ class PartitionHistory:
         """Just after the shard that it observes, if any, has folded the batch."""
         self.recorder.apply(batch)
         self.offset = batch.end
+        if self.recorder.ready > _PACKED_AT_ONCE:
+            self._pack(self.recorder.take_ready())
 
     @property
     def is_full(self) -> bool:
-        return self.recorder.size > max(2000, ROWS_IN_MEMORY // self._partitions)
+        size = self.recorder.size + self._packed_bytes // ROW_BYTES
+        return size > max(2000, ROWS_IN_MEMORY // self._partitions)
 
     def snapshot(self, tables: frozenset[str], until: int = END_OF_TIME) -> Snapshot:
-        return Snapshot(self.folder, self.files.copy(), self.recorder.present(tables, until))
+        packed = {name: some.copy() for name, some in self._packed.items()}
+        present = self.recorder.present(tables, until)
+        return Snapshot(self.folder, self.files.copy(), packed, present)
 
     def write(self) -> None:
         """Put the rows that are final in drafts. After a failure this object is of no use."""
-        for name, rows in self.recorder.take().items():
-            if rows:
-                from resledger.streams.history.engine import session
+        self._pack(self.recorder.take())
+        for name, packed in self._packed.items():
+            from resledger.streams.history.engine import session
 
-                table = HISTORY_TABLES[name]
-                first, last = (itemgetter(list(table.columns).index(one)) for one in table.span)
-                times = min(map(first, rows)), max(map(last, rows))
+            table = HISTORY_TABLES[name]
+            with session() as database:
+                sql = database.unwritten(table, packed)
+                span = "epoch_us(min({})), epoch_us(max({}))".format(*table.span)
+                (times,) = database.rows(f"SELECT {span} FROM ({sql})")
                 file = File(name, self._written, self.offset, *times)
-                with session() as database:
-                    sql = database.unwritten(table, rows)
-                    self._add(file, database.write(sql, self.folder.draft(file)))
-        self._written = self.offset
+                self._add(file, database.write(sql, self.folder.draft(file)))
+        self._written, self._packed, self._packed_bytes = self.offset, {}, 0
+
+    def _pack(self, rows: Rows) -> None:
+        for name, some in rows.items():
+            if some:
+                from resledger.streams.history.engine import pack
+
+                packed = pack(HISTORY_TABLES[name], some)
+                self._packed.setdefault(name, []).append(packed)
+                self._packed_bytes += packed.get_total_buffer_size()
 
     def merge(self) -> None:
         """No query may be reading the drafts meanwhile."""
@@ -108,14 +133,17 @@ class PartitionHistory:
 
     def _recall(self, keys: Collection[JobKey], since: int) -> list[tuple[str, str, str]]:
         files = [one for one in self.files if one.table == "evidence" and one.latest >= since]
-        if not files:
+        packed = self._packed.get("evidence")
+        if not files and not packed:
             return []
         from resledger.streams.history.engine import session
 
         with session() as database:
             wanted = database.given({"worker": [k[0] for k in keys], "job": [k[1] for k in keys]})
+            parts = [database.unwritten(EVIDENCE, packed)] if packed else []
+            parts += [database.files(map(self.folder.checked, files))] if files else []
             return database.rows(
-                f"""SELECT worker, job, detail {database.files(map(self.folder.checked, files))}
+                f"""SELECT worker, job, detail FROM ({" UNION ALL ".join(parts)})
                 SEMI JOIN {wanted} USING (worker, job)
                 WHERE ended_at >= {moment(since)} ORDER BY number"""
             )

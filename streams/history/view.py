@@ -48,7 +48,7 @@ class HistoryDatabase:
     def table(self, table: HistoryTable, since: int = 0, until: int = END_OF_TIME) -> str:
         paths = [
             folder.checked(file)
-            for folder, files, _ in self._view.snapshots
+            for folder, files, _, _ in self._view.snapshots
             for file in files
             if file.table == table.name and file.earliest <= until and file.latest >= since
         ]
@@ -56,7 +56,11 @@ class HistoryDatabase:
         if table.name not in self._unwritten:
             rows = [row for present in self.presents for row in present.rows.get(table.name, ())]
             rows += self._view.topology_changes if table.name == "changes" else ()
-            self._unwritten[table.name] = self._session.unwritten(table, rows, self._view.horizon)
+            packed = [
+                part for one in self._view.snapshots for part in one.packed.get(table.name, ())
+            ]
+            sql = self._session.unwritten(table, packed, rows, self._view.horizon)
+            self._unwritten[table.name] = sql
         written = f" UNION ALL {self._session.files(paths)}" if paths else ""
         return f"({self._unwritten[table.name]}{written})"
 
