@@ -167,6 +167,15 @@ def test_runs_have_their_devices_and_a_record_keeps_them():
     assert [row.worker for row in answer(RUNS, events, where={"job": ("2",)})] == ["n2"]
 
 
+def test_usage_is_the_same_in_slices(monkeypatch):
+    events = list(simulate(Workload(3, 90), seed=1, start=(HOUR - 400) * SECOND))
+    whole = answer(USAGE, events, [200], by=("account",), bucket="hour")
+    assert len({row.bucket for row in whole}) == 2
+    assert any(row.charged_seconds != row.reserved_seconds for row in whole)
+    monkeypatch.setattr("resledger.projections.history.usage._ROWS_AT_A_TIME", 100)
+    assert answer(USAGE, events, [200], by=("account",), bucket="hour") == whole
+
+
 @pytest.mark.parametrize("lots", [7, 1000])
 def test_the_worst_jobs_are_the_first_of_all(monkeypatch, lots):
     events = list(simulate(Workload(5, 150), seed=lots))

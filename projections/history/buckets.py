@@ -4,7 +4,7 @@ from datetime import datetime, timedelta, tzinfo
 from typing import Final, NamedTuple
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
-from resledger.projections.history.question import Bucket, Database
+from resledger.projections.history.question import Bucket, Database, Extent
 from resledger.schemas.errors import BadInput
 from resledger.schemas.times import END_OF_TIME, HOUR, SECOND, as_datetime
 
@@ -21,18 +21,30 @@ class Buckets(NamedTuple):
 
     def split(self, spans: str) -> str:
         """SQL for spans from `a` to `b`, cut at the edges, each with its `bucket`'s start."""
-        first = f"(a - {self.origin + self.slack}::BIGINT) // {self.width}"
-        last = f"(b - 1 - ({self.origin - self.slack})::BIGINT) // {self.width}"
+        places = f"generate_series({self._first}, {self._last})"
         return f"""(
-            SELECT spans.* REPLACE (greatest(a, bucket) AS a, least(b, bucket_end) AS b), bucket
-            FROM (SELECT *, unnest(generate_series({first}, {last})) AS place FROM {spans}) spans
+            SELECT spans.* REPLACE (if(a < bucket, bucket, a) AS a,
+                if(b > bucket_end, bucket_end, b) AS b), bucket
+            FROM (SELECT *, unnest({places}) AS place FROM {spans}) spans
             JOIN {self.table} USING (place) WHERE a < bucket_end AND b > bucket
         )"""
 
+    @property
+    def may_split(self) -> str:
+        """SQL that is false only for a span that lies in one bucket."""
+        return f"{self._first} != {self._last}"
 
-def buckets_for(database: Database, spans: str, size: Bucket, zone: str) -> Buckets:
-    ((first, last),) = database.rows(f"SELECT min(a), max(b) FROM {spans}")
-    edges = _edges(first or 0, last or 1, size, zone_named(zone))
+    @property
+    def _first(self) -> str:
+        return f"(a - {self.origin + self.slack}::BIGINT) // {self.width}"
+
+    @property
+    def _last(self) -> str:
+        return f"(b - 1 - ({self.origin - self.slack})::BIGINT) // {self.width}"
+
+
+def buckets_for(database: Database, extent: Extent, size: Bucket, zone: str) -> Buckets:
+    edges = _edges(extent.first, extent.last, size, zone_named(zone))
     width = (edges[-1] - edges[0]) // (len(edges) - 1)
     slack = max(abs(edge - edges[0] - place * width) for place, edge in enumerate(edges))
     columns = {"place": list(range(len(edges) - 1)), "bucket": edges[:-1], "bucket_end": edges[1:]}

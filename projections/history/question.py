@@ -5,9 +5,11 @@ As with a table, `select` runs where the partitions are and `combine` joins what
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Final, Generic, Literal, Protocol, TypeVar
+from itertools import pairwise
+from typing import Any, Final, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from resledger.projections.fold.clock import cluster_time
 from resledger.projections.fold.topology import Topology
@@ -177,6 +179,24 @@ def spans(
         WHERE started_at < {moment(until)} AND ({lasts} {"OR ongoing" * whole})
             AND {" AND ".join(tests) or "true"}
     )"""
+
+
+class Extent(NamedTuple):
+    rows: int
+    first: int
+    last: int
+
+    def slices(self, asked: Asked, rows: int) -> list[Asked]:
+        """The same question for successive periods, each with about so many of the rows."""
+        parts = 1 + self.rows // rows
+        cuts = [self.first + (self.last - self.first) * part // parts for part in range(1, parts)]
+        edges = pairwise([asked.since, *cuts, asked.end])
+        return [replace(asked, since=since, until=until) for since, until in edges]
+
+
+def extent_of(database: Database, spans: str) -> Extent:
+    ((rows, first, last),) = database.rows(f"SELECT count(*), min(a), max(b) FROM {spans}")
+    return Extent(rows, first or 0, last or 1)
 
 
 def _of_jobs(runs: str, jobs: Sequence[str | None]) -> str:

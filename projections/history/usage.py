@@ -8,7 +8,7 @@ only rows that are cut, by a record or the edge of a period or bucket, are joine
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
 from fractions import Fraction
 from itertools import chain
@@ -20,12 +20,14 @@ from resledger.projections.history.amounts import (
     millionths,
     seconds_by_resource,
 )
-from resledger.projections.history.buckets import buckets_for
+from resledger.projections.history.buckets import Buckets, buckets_for
 from resledger.projections.history.question import (
     LABELS,
     Asked,
     Database,
     Question,
+    check_size,
+    extent_of,
     in_order,
     limited,
     listed,
@@ -39,6 +41,7 @@ from resledger.schemas.amounts import MILLION
 from resledger.schemas.history_rows import UsageRow
 from resledger.schemas.times import as_datetime
 
+_ROWS_AT_A_TIME: Final = 4_000_000  # So that those which buckets cut can be joined in memory.
 _IS_CUT: Final = """exceeded_in IS NOT NULL
     AND (overage_area IS NULL OR a != epoch_us(started_at) OR b != epoch_us(ended_at))"""
 
@@ -71,46 +74,61 @@ def _select(database: Database, asked: Asked) -> list[tuple[Any, ...]]:
     where: dict[str, Any] = dict(asked.where)
     if (accounts := _accounts(asked, database.topology)) is not None:
         where["account"] = accounts
-    runs = spans(database, RUNS, asked, matching(database, where), on_machines(database))
+    tests = matching(database, where), on_machines(database)
+    buckets, periods = None, [asked]
     if asked.bucket:
-        runs = buckets_for(database, runs, asked.bucket, asked.zone).split(runs)
+        extent = extent_of(database, spans(database, RUNS, asked, *tests))
+        buckets = buckets_for(database, extent, asked.bucket, asked.zone)
+        periods = extent.slices(asked, _ROWS_AT_A_TIME)
     sums: Counter[tuple[Any, ...]] = Counter()
-    # The cut rows at the period's end are joined apart from the rest, which are usually all at its
-    # start. Then neither join reads what lies between.
-    sided = f"(SELECT *, if({_IS_CUT}, b = {asked.end}, NULL) AS cut_last FROM {runs})"
-    reach: dict[bool, list[int]] = defaultdict(list)
-    for *key, source, cut_last, reserved, overage, first, last in limited(
-        database,
-        f"""SELECT {listed(_columns(asked))} resource, source, cut_last,
-            sum(reserved * (weight * (b - a))), sum(overage_area * weight), min(a), max(b)
-        FROM {sided} GROUP BY ALL""",
-    ):
-        sums[*key, source] += millionths(reserved)
-        if cut_last is not None:
-            reach[cut_last] += first, last
-        elif overage:
-            sums[*key, "overage"] += millionths(overage)
-    for cut_last, times in reach.items():
-        cut = f"(FROM {sided} WHERE cut_last = {cut_last})"
-        for *key, overage in _overage_of(database, cut, _columns(asked), min(times), max(times)):
-            sums[*key, "overage"] += millionths(overage)
+    for period in periods:
+        for key, count in _sums(database, period, tests, buckets):
+            sums[key] += millionths(count)
+        check_size(len(sums))
     return [(*key, count) for key, count in sums.items() if count]
 
 
-def _overage_of(
-    database: Database, runs: str, columns: list[str], since: int, until: int
-) -> list[Any]:
-    """For some rows of `runs`, which all lie in that period."""
-    cut = database.stored(
-        f"""SELECT {listed({*columns, "worker", "job", "resource"})}
-            reserved, exceeded_in, weight, a, b
-        FROM {runs} WHERE started_at < {moment(until)} AND ended_at > {moment(since)}"""
-    )
-    return limited(
+def _sums(
+    database: Database, asked: Asked, tests: Sequence[str], buckets: Buckets | None
+) -> Iterator[tuple[tuple[Any, ...], Decimal]]:
+    """By columns, resource and source, which is "overage" for what is charged besides."""
+
+    def sided(*more: str) -> str:
+        runs = spans(database, RUNS, asked, *tests, *more)
+        runs = buckets.split(runs) if buckets else runs
+        return f"(SELECT *, if({_IS_CUT}, b = {asked.end}, NULL) AS cut_last FROM {runs})"
+
+    columns = listed(_columns(asked))
+    # The cut rows at the period's end are joined apart from the rest, which are usually all at its
+    # start. Then neither join reads what lies between.
+    reach: dict[bool, list[int]] = defaultdict(list)
+    for *key, source, cut_last, reserved, overage, first, last in limited(
         database,
-        f"""SELECT {listed(columns)} resource, sum(overage * (b - a))
-        FROM {overage_in(database, cut, Asked(since, until))} GROUP BY ALL""",
-    )
+        f"""SELECT {columns} resource, source, cut_last,
+            sum(reserved * (weight * (b - a))), sum(overage_area * weight), min(a), max(b)
+        FROM {sided()} GROUP BY ALL""",
+    ):
+        yield (*key, source), reserved
+        if cut_last is not None:
+            reach[cut_last] += first, last
+        elif overage:
+            yield (*key, "overage"), overage
+    may_be_cut = f"({_IS_CUT} OR {buckets.may_split if buckets else 'false'})"
+    for cut_last, times in reach.items():
+        period = Asked(min(times), max(times))
+        within = f"started_at < {moment(period.end)} AND ended_at > {moment(period.since)}"
+        cut = database.stored(
+            f"""SELECT {listed({*_columns(asked), "worker", "job", "resource"})}
+                reserved, exceeded_in, weight, a, b
+            FROM {sided(within, "exceeded_in IS NOT NULL", may_be_cut)}
+            WHERE cut_last = {cut_last}"""
+        )
+        for *key, overage in limited(
+            database,
+            f"""SELECT {columns} resource, sum(overage * (b - a))
+            FROM {overage_in(database, cut, period)} GROUP BY ALL""",
+        ):
+            yield (*key, "overage"), overage
 
 
 def overage_in(database: Database, runs: str, period: Asked, *tests: str) -> str:

@@ -6,7 +6,7 @@ down. So a draining node of 8 cores that runs a job of 2 for an hour has 2 core-
 """
 
 from collections import Counter, defaultdict
-from itertools import chain, pairwise
+from itertools import chain
 from typing import Any, Final
 
 from resledger.projections.fold.topology import Topology
@@ -17,6 +17,7 @@ from resledger.projections.history.question import (
     Database,
     Question,
     check_size,
+    extent_of,
     in_order,
     limited,
     listed,
@@ -41,18 +42,15 @@ def _select(database: Database, asked: Asked) -> list[tuple[Any, ...]]:
     if "worker" in asked.where:
         tests.append(matching(database, {"worker": asked.where["worker"]}))
     states = spans(database, STATES, asked, *tests)
-    buckets = asked.bucket and buckets_for(database, states, asked.bucket, asked.zone)
-    ((count, first, last),) = database.rows(
-        f"""SELECT count(*), min(a), max(b) FROM (
-            SELECT a, b FROM {spans(database, RUNS, asked, *tests)}
-            UNION ALL SELECT a, b FROM {buckets.split(states) if buckets else states}
-        )"""
-    )
-    parts = 1 + count // _ROWS_AT_A_TIME
-    cuts = [first + (last - first) * part // parts for part in range(1, parts)]
+    buckets = None
+    if asked.bucket:
+        buckets = buckets_for(database, extent_of(database, states), asked.bucket, asked.zone)
+    both = f"""(
+        SELECT a, b FROM {spans(database, RUNS, asked, *tests)}
+        UNION ALL SELECT a, b FROM {buckets.split(states) if buckets else states}
+    )"""
     sums: dict[tuple[Any, ...], tuple[int, int]] = {}
-    for since, until in pairwise([asked.since, *cuts, asked.end]):
-        period = Asked(since, until)
+    for period in extent_of(database, both).slices(asked, _ROWS_AT_A_TIME):
         states = _once(spans(database, STATES, period, *tests))
         states = buckets.split(states) if buckets else states
         runs = spans(database, RUNS, period, *tests)
