@@ -91,6 +91,11 @@ def bare_sql(root, node):
         FROM '{root}/runs/*.parquet' WHERE {month}"""
     reserved = f"""SELECT account, resource, sum(weight * reserved * (epoch_us(b) - epoch_us(a)))
         FROM ({runs}) GROUP BY ALL"""
+    first, last = (f"make_timestamp({at})" for at in WEEK)
+    reports = f"""SELECT resource, epoch_us(reported_at) // {7 * DAY // 1000},
+            min(ledger), max(ledger), min(reported), max(reported)
+        FROM '{root}/reports/*.parquet'
+        WHERE worker = '{node}' AND reported_at BETWEEN {first} AND {last} GROUP BY ALL"""
     return {
         "reserved alone": reserved,
         "a month's usage": f"""{reserved} UNION ALL
@@ -104,11 +109,15 @@ def bare_sql(root, node):
             WHERE is_first AND reported_at BETWEEN {since} AND {until}
             UNION ALL SELECT detail FROM '{root}/verdicts/*.parquet'
             WHERE verdict = 'episode' AND first_seen <= {until} AND matters_until >= {since}""",
-        "a worker's week": f"""SELECT resource, epoch_us(reported_at) // {7 * DAY // 1000},
-                min(ledger), max(ledger), min(reported), max(reported)
-            FROM '{root}/reports/*.parquet' WHERE worker = '{node}'
-                AND reported_at BETWEEN make_timestamp({WEEK[0]}) AND make_timestamp({WEEK[1]})
-            GROUP BY ALL""",
+        "a worker's week of reports": reports,
+        "a worker's week": f"""{reports} UNION ALL
+            SELECT resource, epoch_us(t) // {7 * DAY // 1000}, min(level), max(level), NULL, NULL
+            FROM (SELECT *, sum(step) OVER (PARTITION BY resource ORDER BY t) AS level FROM (
+                SELECT resource, unnest([started_at, ended_at]) AS t,
+                    unnest([weight * reserved, -weight * reserved]) AS step
+                FROM '{root}/runs/*.parquet'
+                WHERE worker = '{node}' AND started_at < {last} AND ended_at > {first}
+            )) GROUP BY ALL""",
     }
 
 
@@ -136,6 +145,9 @@ async def over_http(log, nodes, whole_year):
                 "a month's usage": lambda: client.ask(USAGE, **period(MONTH)),
                 "reserved alone": lambda: client.ask(USAGE, **period(MONTH)),
                 "a month's audit": lambda: client.audit(**period(MONTH)),
+                "a worker's week of reports": lambda: client.ask(
+                    FIGURES, worker=node, basis="charged", **period(WEEK)
+                ),
                 "a worker's week": lambda: client.ask(FIGURES, worker=node, **period(WEEK)),
             }
             for name, ask in ours.items():
