@@ -107,7 +107,7 @@ async def compare(log):
                 "sreport": lambda: asyncio.to_thread(sreport),
                 "sacct": lambda: asyncio.to_thread(sacct),
             }
-            for name, took in zip(contenders, await milliseconds(*contenders.values(), runs=3)):
+            for name, took in zip(contenders, await milliseconds(*contenders.values(), runs=7)):
                 click.echo(f"{name}: {took:,.0f} ms")
 
 
