@@ -25,6 +25,7 @@ from resledger.api.models import (
     AuditAnswer,
     Catalog,
     Explained,
+    Heartbeat,
     Lookup,
     Page,
     Problem,
@@ -198,6 +199,10 @@ class Client:
         answer: AuditAnswer = await self._get(["audit"], _asked(asked), AuditAnswer)
         return answer
 
+    async def clock(self, *, min_position: Position | str | None = None) -> Heartbeat:
+        beat: Heartbeat = await self._get(["clock"], _given(min_position=min_position), Heartbeat)
+        return beat
+
     async def explain(self, worker: str, **asked: object) -> Explained:
         answer: Explained = await self._get(["explain"], _given(worker=worker, **asked), Explained)
         return answer
@@ -287,7 +292,7 @@ def _with_hosts(parameters: Mapping[str, object]) -> Mapping[str, object]:
 def _check(table: Table[Any], where: Mapping[str, object]) -> None:
     """Refuse what a `Ledger` would, before it turns into text that means something else."""
     arguments = table.arguments.__annotations__ if table.arguments else {}
-    for name in where.keys() - {"at", "sort", "hosts", *arguments}:
+    for name in where.keys() - {"at", "sort", "hosts", "containing", *arguments}:
         for value in values_of(name, where[name]):
             table.parse(
                 "at" if name == DATED else name, str(value) if type(value) is int else value

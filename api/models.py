@@ -1,23 +1,26 @@
 """The bodies of the API's answers, shared by the server, the client and the OpenAPI document."""
 
 from datetime import datetime
-from typing import Any, Final, Generic
+from typing import Any, Final, Generic, Literal
 
 from msgspec import Struct
 
 from resledger.projections.drift.verdict import Audit
-from resledger.projections.tables.catalog import TABLES
+from resledger.projections.tables.catalog import SERVED
 from resledger.projections.tables.query import R, Table
 from resledger.schemas.rows import Episode
 from resledger.streams.log.address import Embedded, LogAddress
 
 DEFAULT_LIMIT: Final = 1000
 MAX_LIMIT: Final = 10_000
+MAX_QUERIES: Final = 16  # That one connection follows.
 MAX_ANSWER: Final = 10_000_000  # So that a question's rows can all be had at one position.
 DATED: Final = (
     "dated"  # The filter on a column called `at`, since that parameter asks for a moment.
 )
 NO_SUCH_ROW: Final = "urn:resledger:no-such-row"  # A problem's type. Other 404s are wrong paths.
+
+State = Literal["live", "behind", "paused", "unavailable"]
 
 
 class Page(Struct, Generic[R]):
@@ -67,6 +70,23 @@ class Explained(Struct):
     steps: list[str]
     timeline: list[dict[str, Any]]
     cut_short: bool
+
+
+class Heartbeat(Struct):
+    """Whether the answers are of the present: the fold's state, and how lately sources spoke.
+
+    `silent_workers` used to be reported, and have had no event for 5 minutes. In each of the
+    `silent_partitions` that holds for all such workers, and the time is of their latest event.
+    """
+
+    now: datetime
+    state: State
+    reason: str | None  # Unless it is live.
+    position: str = ""
+    latest_event_at: datetime | None = None
+    unfolded_records: int = 0
+    silent_workers: int = 0
+    silent_partitions: dict[str, datetime] = {}
 
 
 class ClockAnswer(Struct):
@@ -126,6 +146,6 @@ def describe_tables(log: LogAddress) -> Catalog:
         str(log.path.absolute() if isinstance(log, Embedded) else log),
         [
             TableInfo(table.name, list(table.key), list(table.columns), _filters(table))
-            for table in TABLES.values()
+            for table in SERVED.values()
         ],
     )

@@ -8,11 +8,12 @@ import msgspec
 
 from resledger.api import parameters
 from resledger.api.models import (
+    MAX_QUERIES,
     Answer,
     AuditAnswer,
     Catalog,
-    ClockAnswer,
     Explained,
+    Heartbeat,
     Lookup,
     Page,
     Problem,
@@ -20,7 +21,7 @@ from resledger.api.models import (
 from resledger.api.question_parameters import for_explaining, for_question
 from resledger.projections.history.audit import AUDIT
 from resledger.projections.history.catalog import QUESTIONS
-from resledger.projections.tables.catalog import TABLES
+from resledger.projections.tables.catalog import SERVED
 from resledger.projections.tables.fit import FIT
 from resledger.schemas.rows import FitRow
 
@@ -30,6 +31,18 @@ _PROBLEMS: Final = {
     "403": "The worker has no token, and was not asked by a loopback name.",
     "404": "No such row, as of the position in `detail`, or no such cluster partition.",
     "503": "A needed partition is unowned, restoring or short of `min_position`. See Retry-After.",
+}
+_NAMED_QUERIES: Final = {
+    "name": "queries",
+    "in": "query",
+    "required": False,
+    "description": "Each is NAME=TABLE, or NAME=TABLE?COLUMN=VALUE with that value escaped.",
+    "explode": True,
+    "schema": {
+        "type": "object",
+        "additionalProperties": {"type": "string"},
+        "maxProperties": MAX_QUERIES,
+    },
 }
 
 
@@ -44,9 +57,9 @@ def document(partitions: int) -> dict[str, Any]:
         Page[FitRow],
         AuditAnswer,
         Explained,
-        ClockAnswer,
+        Heartbeat,
         *(listing[one.answer] for one in listings),
-        *(shape[t.row] for t in TABLES.values() for shape in generic),
+        *(shape[t.row] for t in SERVED.values() for shape in generic),
     ]
     references, components = msgspec.json.schema_components(
         shapes, ref_template="#/components/schemas/{name}"
@@ -60,10 +73,18 @@ def document(partitions: int) -> dict[str, Any]:
 
     def get(name: str, summary: str, asked: list[Any], answer: Any, *codes: str) -> Any:
         responses = {"200": _response(summary, "application/json", answer)}
+        if any(one["name"] == "format" for one in asked):
+            responses["200"]["content"]["text/csv"] = {"schema": {"type": "string"}}
         for code in sorted([*codes, "401", "403"]):
             responses[code] = _response(_PROBLEMS[code], "application/problem+json", problem)
         operation = {"operationId": name, "summary": summary, "parameters": asked}
         return {"get": {**operation, "responses": responses}}
+
+    def stream(name: str, summary: str, asked: list[Any]) -> Any:
+        route = get(name, summary, asked, {}, "400", "503")
+        events = _response(summary, "text/event-stream", {"type": "string"})
+        route["get"]["responses"]["200"] = events
+        return route
 
     paths = {"/v1/tables": get("list_tables", "The tables, their keys and columns", [], catalog)}
     summary = "Which of a partition's workers could take a request"
@@ -76,7 +97,7 @@ def document(partitions: int) -> dict[str, Any]:
             question.name, question.summary, asked, answer, "400", "503"
         )
     asked = _listed(parameters.for_position(partitions))
-    paths["/v1/clock"] = get("clock", "How fresh the latest event is", asked, clock, "400", "503")
+    paths["/v1/clock"] = get("clock", "How fresh the answers are", asked, clock, "400", "503")
     asked, summary = _listed(for_explaining(partitions)), "A worker's episode, event by event"
     paths["/v1/explain"] = get("explain", summary, asked, explained, "400", "404", "503")
     summary = "A small events file that reproduces what `explain` shows"
@@ -84,7 +105,9 @@ def document(partitions: int) -> dict[str, Any]:
     paths["/v1/export"]["get"]["responses"]["200"] = _response(
         summary, "application/jsonl", {"type": "string"}
     )
-    for table, page, lookup in zip(TABLES.values(), answers[::2], answers[1::2], strict=True):
+    summary = "Heartbeats, and the rows and changes of several queries, as server-sent events"
+    paths["/v1/follow"] = stream("follow", summary, [_NAMED_QUERIES])
+    for table, page, lookup in zip(SERVED.values(), answers[::2], answers[1::2], strict=True):
         columns = parameters.columns(table)
         key = _listed({name: columns[name] for name in table.key}, "path")
         path = f"/v1/tables/{table.name}"
@@ -96,15 +119,11 @@ def document(partitions: int) -> dict[str, Any]:
         )
         summary = f"The rows of {table.name} and then their changes, as server-sent events"
         asked = _listed(parameters.for_following(table, partitions))
-        follow = get(f"follow_{table.name}", summary, asked, {}, "400", "503")
-        follow["get"]["responses"]["200"] = _response(
-            summary, "text/event-stream", {"type": "string"}
-        )
-        paths[f"/v1/follow/{table.name}"] = follow
+        paths[f"/v1/follow/{table.name}"] = stream(f"follow_{table.name}", summary, asked)
         paths[path + "".join(f"/{{{name}}}" for name in table.key)] = get(
             f"get_{table.name}_row",
             f"One row of {table.name}",
-            [*key, *_listed(parameters.for_row(partitions))],
+            [*key, *_listed(parameters.for_row(table, partitions))],
             *(lookup, "400", "404", "503"),
         )
     return {

@@ -11,6 +11,7 @@ import msgspec
 from resledger.api import cursors
 from resledger.api.models import DATED, DEFAULT_LIMIT, MAX_LIMIT
 from resledger.api.scatter_gather import WAIT_SECONDS
+from resledger.projections.tables.catalog import TABLES
 from resledger.projections.tables.fit import NEED, REPEATED_NEED, parse_need
 from resledger.projections.tables.query import Table
 from resledger.projections.tables.sorting import sortable
@@ -72,16 +73,25 @@ def for_position(partitions: int) -> dict[str, Parameter]:
     return {"min_position": _position(partitions)}
 
 
-def for_row(partitions: int) -> dict[str, Parameter]:
-    return for_position(partitions) | {"at": MOMENT}
+def for_row(table: Table[Any], partitions: int) -> dict[str, Parameter]:
+    return for_position(partitions) | _moment(table)
+
+
+def _moment(table: Table[Any]) -> dict[str, Parameter]:
+    """No replay gives a table that only stream workers have."""
+    return {"at": MOMENT} if table.name in TABLES else {}
 
 
 def for_following(table: Table[Any], partitions: int) -> dict[str, Parameter]:
+    return for_filtering(table) | for_position(partitions)
+
+
+def for_filtering(table: Table[Any]) -> dict[str, Parameter]:
     filters = {
         DATED if name == "at" else name: one._replace(many=True)
         for name, one in columns(table).items()
     }
-    return filters | ({"hosts": HOSTS} if "worker" in filters else {}) | for_position(partitions)
+    return filters | ({"hosts": HOSTS} if "worker" in filters else {}) | {"containing": _CONTAINING}
 
 
 def for_page(table: Table[Any], partitions: int) -> dict[str, Parameter]:
@@ -93,7 +103,7 @@ def for_page(table: Table[Any], partitions: int) -> dict[str, Parameter]:
         lambda spelt: cursors.decode(table, spelt) if "." in spelt else skip.read(spelt),
         "it is not the `next` of an earlier page of this table",
     )._replace(description=skip.description)
-    asked = FIT_REQUEST if table.arguments else {"at": MOMENT}
+    asked = FIT_REQUEST if table.arguments else _moment(table)
     return asked | for_following(table, partitions) | paging
 
 
@@ -107,6 +117,7 @@ def for_skipping(row: type) -> dict[str, Parameter]:
         "sort": sort._replace(many=True, description="A column. A minus puts the greatest first."),
         "limit": _LIMIT,
         "cursor": cursor._replace(description="The previous page's `next`."),
+        "format": _FORMAT,
     }
 
 
@@ -222,6 +233,10 @@ _LIMIT: Final = Parameter(
     },
     _limit,
 )
+_FORMAT: Final = one_of({"json": "json", "csv": "csv"})._replace(
+    description="CSV has all the rows, whatever `limit` and `cursor` are."
+)
+_CONTAINING: Final = _BY_TYPE[str]._replace(description="Text in any column, in any letter case.")
 MOMENT: Final = Parameter(_TIME_SCHEMA, _micros, "Fold only the events dated at or before this.")
 HOSTS: Final = Parameter(
     {"type": "string", "format": "host-list"}, hosts.expand, "Workers, such as gpu[01-04]."

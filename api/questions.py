@@ -7,6 +7,7 @@ from aiohttp import web
 from msgspec.structs import asdict, replace
 
 from resledger.api import parameters
+from resledger.api.downloads import csv_response
 from resledger.api.history import HISTORY_PATH, HistoryGatherer
 from resledger.api.models import (
     DEFAULT_LIMIT,
@@ -24,6 +25,7 @@ from resledger.projections.drift.verdict import conclude
 from resledger.projections.fold.facts import NEVER
 from resledger.projections.history.audit import AUDIT
 from resledger.projections.history.catalog import QUESTIONS
+from resledger.projections.history.columns import columns_of
 from resledger.projections.history.question import Asked
 from resledger.projections.tables.sorting import sort_rows
 from resledger.schemas.errors import BadInput
@@ -63,6 +65,8 @@ async def _rows(request: web.Request) -> web.Response:
     rows, position, rejected = await request.app[HISTORY].ask(question, asked, at_least)
     if "sort" in given:
         rows = await asyncio.to_thread(sort_rows, rows, given["sort"])
+    if given.get("format") == "csv":
+        return await csv_response(question.name, rows, columns_of(question, asked))
     start = given.get("cursor") or 0
     end = start + given.get("limit", DEFAULT_LIMIT)
     cursor = f"~{end}" if end < len(rows) else None

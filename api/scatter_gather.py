@@ -11,7 +11,7 @@ import msgspec
 from resledger.api import tls
 from resledger.api.access import Access
 from resledger.api.models import Problem
-from resledger.projections.tables.catalog import TABLES
+from resledger.projections.tables.catalog import SERVED
 from resledger.projections.tables.fit import FIT, NoSuchPartition
 from resledger.projections.tables.query import Query, R, combine, select
 from resledger.schemas.errors import BadInput, Unavailable
@@ -36,6 +36,7 @@ class PeerRequest(msgspec.Struct):
     arguments: Any
     wanted: dict[int, int]  # The partitions to read, and the offset that each must have reached.
     sort: tuple[str, ...] = ()
+    containing: str = ""
 
 
 class Selection(msgspec.Struct, Generic[S]):
@@ -97,9 +98,11 @@ class ScatterGather:
         """Never forwards, so workers that disagree about owners cannot pass a request around."""
         try:
             asked = msgspec.json.decode(body, type=PeerRequest)
-            table = FIT if asked.table == FIT.name else TABLES[asked.table]
+            table = FIT if asked.table == FIT.name else SERVED[asked.table]
             arguments = table.arguments and msgspec.convert(asked.arguments, table.arguments)
-            query = table.query(asked.where, asked.after, asked.limit, arguments, asked.sort)
+            query = table.query(
+                asked.where, asked.after, asked.limit, arguments, asked.sort, asked.containing
+            )
         except (msgspec.DecodeError, KeyError, RecursionError, UnicodeError) as error:
             raise BadInput(f"this is not a worker's request: {error}") from None
         return msgspec.json.encode(await self._select_here(query, asked.wanted))
@@ -107,7 +110,14 @@ class ScatterGather:
     async def _ask(self, url: str, query: Query[R], wanted: dict[int, int]) -> Selection[Any]:
         table, where = query.table, {**query.where, **query.among}
         asked = PeerRequest(
-            table.name, where, query.after, query.limit, query.arguments, wanted, query.sort
+            table.name,
+            where,
+            query.after,
+            query.limit,
+            query.arguments,
+            wanted,
+            query.sort,
+            query.containing,
         )
         shape = cast(Any, Selection)[table.partial or table.row]
         selection: Selection[Any] = await self.post(url, PEER_PATH, asked, shape, max(wanted))

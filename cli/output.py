@@ -1,32 +1,22 @@
 """Rows as a table for people, or as JSON or CSV for programs. Users' text always stays text."""
 
-import csv
 import logging
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
-from decimal import Decimal
-from numbers import Number
 from typing import Any, Final
 
 import msgspec
 
 from resledger.schemas.amounts import amounts
+from resledger.schemas.csv_form import printable as printable
+from resledger.schemas.csv_form import write_csv
 from resledger.schemas.rows import EventRef, Explanation, Step, encode_json
 from resledger.schemas.times import spelling
 
 # Exit statuses.
 DRIFT_FOUND: Final = 3
 NO_VERDICT: Final = 4
-
-_FORMULA_STARTS: Final = ("=", "+", "-", "@", "\t", "\r", "\n")
-
-
-def printable(text: str) -> str:
-    """Text with anything that a terminal would act on spelt out."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 class PrintableFormatter(logging.Formatter):
@@ -51,22 +41,7 @@ def print_rows(rows: Sequence[Any], columns: Iterable[str], form: str) -> None:
 
 
 def print_csv(names: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
-    """Amounts get a column for each resource, such as `in_use.cpu`, so that they can be summed."""
-    records = [dict(zip(names, row, strict=True)) for row in rows]
-    columns: list[tuple[str, str | None]] = []
-    for name in names:
-        cells = [record[name] for record in records if isinstance(record[name], Mapping)]
-        numeric = all(isinstance(n, Number) for cell in cells for n in cell.values())
-        found = {resource for cell in cells for resource in cell} if numeric else ()
-        columns += [(name, resource) for resource in sorted(found)] or [(name, None)]
-    writer = csv.writer(sys.stdout)
-    writer.writerow(_csv_cell(".".join(filter(None, column))) for column in columns)
-    for record in records:
-        writer.writerow(_csv_cell(_part(record[name], resource)) for name, resource in columns)
-
-
-def _part(value: Any, resource: str | None) -> Any:
-    return value if resource is None or value is None else value.get(resource, 0)
+    write_csv(sys.stdout, names, rows)
 
 
 def print_table(names: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
@@ -98,14 +73,6 @@ def _table_cell(value: Any, spell: Callable[[datetime], str]) -> str:
         case Step():
             return " ".join([f"{value.amount:+}", value.cause, *value.jobs])
     return str(value)
-
-
-def _csv_cell(value: Any) -> object:
-    plain = msgspec.to_builtins(value, builtin_types=[Decimal])
-    if isinstance(plain, str):
-        # The quote keeps a spreadsheet from running the cell as a formula.
-        return "'" * plain.lstrip(" ").startswith(_FORMULA_STARTS) + printable(plain)
-    return "" if plain in (None, {}) else printable(encode_json(plain).decode())
 
 
 def time_log_lines() -> None:

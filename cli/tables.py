@@ -28,6 +28,7 @@ from resledger.projections.tables.catalog import (
     HISTORY,
     JOBS,
     POOLS,
+    REMOVED,
     REPORTS,
     ROUNDS,
     TIMING,
@@ -144,6 +145,7 @@ COMMANDS: Final = (
     table_command(
         JOBS, "The running jobs.", "worker", "job", "account", "user", "partition", "qos"
     ),
+    table_command(REMOVED, "The workers that were removed and have not returned.", "worker"),
     table_command(
         DRIFT, "Open and recent drift episodes, as workers keep them.", "worker", "cause"
     ),

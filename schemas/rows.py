@@ -65,6 +65,28 @@ class FindingRow(Row, frozen=True):
     detail: str
 
 
+class ResolvedFindingRow(FindingRow, frozen=True):
+    """A finding as a stream worker last saw it, and the cluster's time when it was gone."""
+
+    resolved_at: datetime
+
+
+class RemovedRow(Row, frozen=True):
+    """A worker that was removed, and has not returned."""
+
+    worker: str
+    removed_at: datetime
+    reason: str | None
+    kind: Kind
+
+
+class SilentWorker(Row, frozen=True):
+    """A worker whose reports have stopped, while others' events go on."""
+
+    worker: str
+    latest_event_at: datetime
+
+
 class EventRef(Struct, frozen=True, gc=False):
     """An event, and its position in the log."""
 

@@ -18,7 +18,7 @@ from yarl import URL
 
 from resledger.api import Client
 from resledger.projections import COUNTS, JOBS, POOLS, ROUNDS, Ledger
-from resledger.projections.tables.catalog import TABLES
+from resledger.projections.tables.catalog import SERVED, TABLES
 from resledger.schemas import BadInput, to_json
 from resledger.schemas.json_form import parse_line
 from resledger.streams import Position, Producer
@@ -34,6 +34,7 @@ EVENTS = [
     event("worker_declared", 1, "spare", capacity={"cpu": 2}),
     event("partition_defined", 1, partition="p", workers=["spare"]),
     event("report_withheld", 1, "spare", reason="cut short"),
+    event("worker_status", 1, "gone", status="REMOVED"),
     # One episode that ends and one that stays open, and a worker whose reports lag.
     *(
         event("pool_reported", at, "mended", in_use={"cpu": int(at < 90)})
@@ -211,7 +212,7 @@ async def test_a_value_gets_400_just_when_its_schema_refuses_it(service):
                 # No schema can say what a host list is, or what a question's parameters allow.
                 if (
                     kind in tried
-                    or one["name"] == "hosts"
+                    or one["name"] in ("hosts", "queries")
                     or not re.match("/v1/(tab|fo|fit)", path)
                 ):
                     continue
@@ -257,8 +258,8 @@ async def test_the_openapi_document_is_valid_and_describes_the_answers(service):
     _, document = await get(service, "/v1/openapi.json")
     validate(document)
     _, catalog = await get(service, "/v1/tables")
-    assert [table["name"] for table in catalog["tables"]] == list(TABLES)
-    for path in "/v1/tables", *(f"/v1/tables/{name}" for name in TABLES):
+    assert [table["name"] for table in catalog["tables"]] == list(SERVED)
+    for path in "/v1/tables", *(f"/v1/tables/{name}" for name in SERVED):
         content = document["paths"][path]["get"]["responses"]["200"]["content"]
         schema = {**content["application/json"]["schema"], "components": document["components"]}
         validate_answer((await get(service, path))[1], schema)

@@ -24,7 +24,8 @@ async def test_probes_and_metrics(log, workers):
     url = workers.start(log).url
 
     async def ready():
-        return await get(url + "/readyz") == (200, "ready\n")
+        status, text = await get(url + "/readyz")
+        return status == 200 and text.startswith("ready\n")
 
     await eventually(ready)
     assert await get(url + "/healthz") == (200, "alive\n")

@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Final, Protocol, cast, final
 
-from resledger.projections.drift import chart_points, comparing, doubts, retention, timing
+from resledger.projections.drift import chart_points, comparing, doubts, removal, retention, timing
 from resledger.projections.drift.episodes import episode_row
 from resledger.projections.drift.journal import Entry, Journal
 from resledger.projections.drift.recorder import Recorder
 from resledger.projections.drift.residue import settle
-from resledger.projections.drift.state import Comparison, Ended, Reading, Run, Series
+from resledger.projections.drift.state import Comparison, Ended, Reading, Removal, Run, Series
 from resledger.projections.drift.watch import Watch, size_of
 from resledger.projections.drift.withheld import note_withheld
 from resledger.projections.fold.facts import NEVER, Worker
@@ -68,6 +68,7 @@ class Drift:
         self.watches: dict[str, Watch] = {}
         self.rounds: deque[LogPoint] = deque(maxlen=KEPT_ROUNDS)
         self.ended: deque[Episode] = deque(maxlen=KEPT_EPISODES)
+        self.evicted: set[str] = set()  # The workers of episodes that `ended` had no room for.
         self.observers: list[DriftObserver] = []
         self.journal_size = JOURNAL_SIZE
         self.journal_size_until_reported = JOURNAL_SIZE_UNTIL_REPORTED
@@ -112,13 +113,17 @@ class Drift:
         return judged
 
     def forget(self, worker: str) -> None:
-        """The worker is gone, and whatever was open on it stays unresolved."""
+        """The worker is long removed, which ends even what was reported of it afterwards."""
         watch = self.watches.pop(worker, None)
         if watch is not None:
+            removed_at = watch.state.removal.at if watch.state.removal else NEVER
             for series, run in watch.open_runs():
+                end = max(removed_at, run.last_seen)
+                watch.state.removal = Removal(end, end)
                 self.end_run(watch, series, run, None)
 
     def open_episodes(self, worker: str) -> list[Episode]:
+        """With those that a removal has ended, which a report may yet open again."""
         watch = self.watches.get(worker)
         if watch is None:
             return []
@@ -132,6 +137,8 @@ class Drift:
         episode = None
         if run.is_episode:
             episode = episode_row(watch.name, self.partition, series, run, watch.state, resolved_at)
+            if len(self.ended) == KEPT_EPISODES:
+                self.evicted.add(self.ended[0].worker)
             self.ended.append(episode)
         for observer in self.observers:
             observer.on_ended(watch.name, series, run, episode)
@@ -159,8 +166,11 @@ class Drift:
         if event.at < worker.latest_at and (dropped or _is_news(event, entry)):
             self._note_disorder(watch, event.at, entry, worker)
         if entry is None:
+            if type(event) is WorkerStatus and not refusal:
+                removal.note_status(watch.state, event)
             return
         if type(event) is WorkerStatus:
+            removal.note_status(watch.state, event)
             for series in watch.state.series:
                 if series.frozen != entry.frozen:
                     figure = pool.figure(series.basis, series.resource)

@@ -192,6 +192,11 @@ class Withheld(NamedTuple):
     reports: int
 
 
+class Removal(NamedTuple):
+    at: int
+    grace_until: int  # A report dated by then may have been on its way.
+
+
 class Comparison(Struct, gc=False, omit_defaults=True):
     series: list[Series] = []
     timing: Timing = field(default_factory=Timing)
@@ -204,3 +209,4 @@ class Comparison(Struct, gc=False, omit_defaults=True):
     causes: list[Cause] = []  # Those that fitted the last change.
     withheld: dict[str, Withheld] = {}  # By reason.
     kind: Kind = "machine"  # The worker's, for its episodes.
+    removal: Removal | None = None  # The worker's latest.

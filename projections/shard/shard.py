@@ -17,14 +17,16 @@ from resledger.projections.fold.pool import Pool
 from resledger.projections.fold.rebuild import Rebuild, RebuiltWorker
 from resledger.projections.fold.rules import Refusal
 from resledger.projections.fold.topology import Topology
+from resledger.projections.shard.changes import ChangedWorkers
 from resledger.projections.shard.outbox import Outbox
 from resledger.schemas.batch import EventBatch
 from resledger.schemas.events import Round, Rusage, WorkerDeclared, WorkerEvent
-from resledger.schemas.rows import FindingRow, RoundRow
+from resledger.schemas.rows import FindingRow, RemovedRow, ResolvedFindingRow, RoundRow
 from resledger.schemas.times import as_datetime
 
 KEPT_ROUNDS: Final = 1000
 KEPT_FINDINGS: Final = 1000
+KEPT_REMOVED: Final = 1000
 JOBS_PER_FINDING: Final = 100
 
 
@@ -43,6 +45,19 @@ class Shard:
         self.overloads: dict[str, dict[str, LogPoint]] = {}  # Since when, by worker and resource.
         self.corrections = 0  # By this process.
         self.outbox = Outbox()
+        self.forgotten: dict[str, RemovedRow] = {}  # The last workers that rule 10 forgot.
+        self.changed = ChangedWorkers()
+        self.memos: dict[str, Any] = {}  # What tables have derived from it, by table.
+        self.resolved_findings: list[ResolvedFindingRow] = []  # As its stream worker saw them.
+
+    def changed_since(self, offset: int) -> set[str] | None:
+        """The workers whose rows the records from that offset on may have changed, if known."""
+        if self.drift.evicted:
+            self.changed.note(self.drift.evicted, self.offset - 1)
+            self.drift.evicted.clear()
+        if offset >= self.offset:
+            return set() if offset == self.offset else None
+        return self.changed.since(offset, self.pools)
 
     def apply(self, offset: int, event: WorkerEvent | Round) -> rules.Refusal:
         at = event.at
@@ -103,19 +118,29 @@ class Shard:
                 frozen += rebuilt.worker.frozen
             if pool is None or not _may_stand(pool, rebuilt):
                 wrong.append(name)
-        for name in self.pools.keys() - self.rebuild.workers.keys():
+        for name in sorted(self.pools.keys() - self.rebuild.workers.keys()):
             if rules.is_forgotten(self.pools[name].worker, marker.at):
-                del self.pools[name]
-                self.drift.forget(name)
+                self._forget(name, offset)
             else:
                 wrong.append(name)
         for name in sorted(wrong):
             self._correct(name, offset, marker)
-        self.outbox.add_all(self.drift.round(offset, marker.at, self.pools))
+        judged = self.drift.round(offset, marker.at, self.pools)
+        self.outbox.add_all(judged)
+        self.changed.note(wrong + judged, offset)
         self.rounds[at, marker.round] = RoundRow(at, marker.round, listed, frozen, len(wrong))
         if len(self.rounds) > KEPT_ROUNDS:
             del self.rounds[next(iter(self.rounds))]
         return None
+
+    def _forget(self, name: str, offset: int) -> None:
+        self.forgotten.pop(name, None)
+        self.forgotten[name] = removed_row(name, self.pools.pop(name).worker)
+        self.drift.forget(name)
+        changed = [name]
+        if len(self.forgotten) > KEPT_REMOVED:
+            changed.append(self.forgotten.pop(next(iter(self.forgotten))).worker)
+        self.changed.note(changed, offset)
 
     def _correct(self, name: str, offset: int, marker: Round) -> None:
         pool = self.pools.pop(name, None) or Pool(Worker(), {}, self.counts)
@@ -140,6 +165,10 @@ class Shard:
                 f"round {marker.round} replaced the live state: {detail}",
             )
         )
+
+
+def removed_row(name: str, worker: Worker) -> RemovedRow:
+    return RemovedRow(name, as_datetime(worker.status_at), worker.reason, worker.kind)
 
 
 def _may_stand(pool: Pool, rebuilt: RebuiltWorker) -> bool:

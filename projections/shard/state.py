@@ -15,7 +15,7 @@ from resledger.projections.fold.pool import Pool
 from resledger.projections.fold.rebuild import RebuiltWorker
 from resledger.projections.fold.saved import SavedFacts
 from resledger.projections.shard.shard import Shard
-from resledger.schemas.rows import Episode, FindingRow, RoundRow
+from resledger.schemas.rows import Episode, FindingRow, RemovedRow, RoundRow
 
 
 class SavedWorker(Struct, gc=False, array_like=True):
@@ -34,6 +34,7 @@ class SavedShard(Struct):
     episodes: list[Episode]
     round_points: list[LogPoint]
     unpublished: list[str]  # The workers whose rows are.
+    forgotten: list[RemovedRow] = []
 
 
 def save_shard(shard: Shard) -> bytes:
@@ -50,6 +51,7 @@ def _lines(shard: Shard) -> Iterator[SavedShard | SavedWorker]:
         episodes,
         list(shard.drift.rounds),
         sorted(shard.outbox.workers),
+        list(shard.forgotten.values()),
     )
     for name, rebuilt in shard.rebuild.workers.items():
         watch = shard.drift.watches.get(name) or Watch(name, Journal(), Comparison())
@@ -71,6 +73,7 @@ def restore_shard(partition: int, lines: Iterator[bytes]) -> Shard:
     shard.drift.ended.extend(header.episodes)
     shard.drift.rounds.extend(header.round_points)
     shard.outbox.add_all(header.unpublished)
+    shard.forgotten.update({row.worker: row for row in header.forgotten})
     for saved in map(msgspec.json.Decoder(SavedWorker).decode, lines):
         rebuilt, live = serialize.restore(saved.facts), serialize.restore(saved.facts)
         in_use = saved.frozen_pool if live.frozen else sum_jobs(live).charged

@@ -3,6 +3,7 @@
 import heapq
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from operator import attrgetter
 from typing import Any, Final
 
 from resledger.projections.drift.chart_points import points
@@ -14,9 +15,9 @@ from resledger.projections.fold.facts import NEVER
 from resledger.projections.fold.fixed_point import exact, exact_all
 from resledger.projections.fold.pool import Pool
 from resledger.projections.fold.topology import Topology
-from resledger.projections.shard.shard import Shard
+from resledger.projections.shard.shard import Shard, removed_row
 from resledger.projections.tables.aggregates import ACCOUNTS, PARTITIONS
-from resledger.projections.tables.findings import FINDINGS
+from resledger.projections.tables.findings import FINDINGS, RESOLVED_FINDINGS
 from resledger.projections.tables.query import Query, Table, names_from
 from resledger.schemas.rows import (
     CountRow,
@@ -24,12 +25,16 @@ from resledger.schemas.rows import (
     HistoryRow,
     JobRow,
     PoolRow,
+    RemovedRow,
     ReportRow,
     RoundRow,
     TimingRow,
     WithheldRow,
 )
 from resledger.schemas.times import as_datetime
+
+_JOB_LABELS: Final = "account", "user", "partition", "qos", "alias"
+_labels_of: Final = attrgetter(*_JOB_LABELS)
 
 
 def pool_row(name: str, pool: Pool) -> PoolRow:
@@ -53,10 +58,18 @@ def _pools(shard: Shard, query: Query[PoolRow], topology: Topology) -> Iterator[
 
 
 def _jobs(shard: Shard, query: Query[JobRow], topology: Topology) -> Iterator[JobRow]:
+    # Making a row costs ten times as much as finding that it is not wanted.
+    labels = [(name, some) for name in _JOB_LABELS if (some := query.allowed(name))]
     for worker, pool in query.pools(shard):
         first = query.after[1] if query.after and query.after[0] == worker else ""
         for name in names_from(first, pool.worker.jobs, query.where.get("job")):
             job = pool.worker.jobs[name]
+            if labels and not all(getattr(job, label) in some for label, some in labels):
+                continue
+            if query.containing and not query.is_named_in(
+                (worker, name, pool.worker.kind, *_labels_of(job))
+            ):
+                continue
             yield JobRow(
                 worker,
                 name,
@@ -80,7 +93,19 @@ def _episodes(shard: Shard, query: Query[Episode], topology: Topology) -> Iterab
     still_open = (
         one for name, _ in query.pools(shard) for one in sorted(drift.open_episodes(name), key=key)
     )
-    return heapq.merge(sorted(drift.ended, key=key), still_open, key=key)
+    workers = query.allowed("worker")
+    ended = (one for one in drift.ended if workers is None or one.worker in workers)
+    return heapq.merge(sorted(ended, key=key), still_open, key=key)
+
+
+def _removed(shard: Shard, query: Query[RemovedRow], topology: Topology) -> Iterable[RemovedRow]:
+    known = (
+        removed_row(name, pool.worker)
+        for name, pool in query.pools(shard)
+        if not pool.worker.listed
+    )
+    gone = (name for name in query.workers(shard.forgotten) if name not in shard.pools)
+    return heapq.merge(known, (shard.forgotten[name] for name in gone), key=query.table.key_of)
 
 
 def _series(shard: Shard, query: Query[Any]) -> Iterator[tuple[str, Series]]:
@@ -163,6 +188,7 @@ def _merge_counts(
 
 POOLS: Final = Table("pools", PoolRow, ("worker",), _pools)
 JOBS: Final = Table("jobs", JobRow, ("worker", "job"), _jobs)
+REMOVED: Final = Table("removed", RemovedRow, ("worker",), _removed)
 DRIFT: Final = Table("drift", Episode, ("worker", "resource", "basis", "first_seen"), _episodes)
 REPORTS: Final = Table("reports", ReportRow, ("worker", "resource", "basis"), _reports)
 HISTORY: Final = Table("history", HistoryRow, ("worker", "resource", "basis", "at"), _history)
@@ -174,6 +200,7 @@ COUNTS: Final = Table("counts", CountRow, ("reason",), _counts, _merge_counts)
 _ALL: Final[tuple[Table[Any], ...]] = (
     POOLS,
     JOBS,
+    REMOVED,
     DRIFT,
     REPORTS,
     HISTORY,
@@ -186,3 +213,5 @@ _ALL: Final[tuple[Table[Any], ...]] = (
     COUNTS,
 )
 TABLES: Final[Mapping[str, Table[Any]]] = {table.name: table for table in _ALL}
+# With the one that only a stream worker has, since it is observed and not derived from the log.
+SERVED: Final[Mapping[str, Table[Any]]] = {**TABLES, RESOLVED_FINDINGS.name: RESOLVED_FINDINGS}

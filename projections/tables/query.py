@@ -49,6 +49,11 @@ class Table(Generic[R]):
         """The columns that hold one value, which a query can ask for."""
         return {name: kind for name, kind in self.columns.items() if is_scalar(kind)}
 
+    @property
+    def is_by_worker(self) -> bool:
+        """Whether each row depends on one worker's state alone."""
+        return self.merge is None and self.key[0] == "worker"
+
     @cached_property
     def key_types(self) -> tuple[type, ...]:
         kinds = (self.columns[name] for name in self.key)
@@ -91,6 +96,7 @@ class Table(Generic[R]):
         limit: int | None = None,
         arguments: object = None,
         sort: Sequence[str] = (),
+        containing: str = "",
     ) -> "Query[R]":
         """A list, tuple or set in `where` asks for any of its values."""
         if after is not None:
@@ -102,7 +108,7 @@ class Table(Generic[R]):
         }
         only = {column: next(iter(some)) for column, some in allowed.items() if len(some) == 1}
         among = {column: some for column, some in allowed.items() if column not in only}
-        return Query(self, only, after, limit, arguments, among, tuple(sort))
+        return Query(self, only, after, limit, arguments, among, tuple(sort), containing.casefold())
 
 
 def values_of(column: str, value: object) -> Collection[Any]:
@@ -122,6 +128,20 @@ class Query(Generic[R]):
     arguments: Any = None
     among: Mapping[str, frozenset[Any]] = field(default_factory=dict)  # Filters of several values.
     sort: tuple[str, ...] = ()  # Goes before the order of the key.
+    containing: str = ""  # Text that some name in a row must have, in any letter case.
+
+    def allowed(self, column: str) -> frozenset[Any] | None:
+        """The values that the column may have, if it is filtered."""
+        return frozenset([self.where[column]]) if column in self.where else self.among.get(column)
+
+    def is_named_in(self, cells: Iterable[object]) -> bool:
+        """Whether one of these, or a name in a list among them, has the text asked for."""
+        return any(
+            self.is_named_in(cell)
+            if isinstance(cell, tuple)
+            else isinstance(cell, str) and self.containing in cell.casefold()
+            for cell in cells
+        )
 
     @property
     def only_worker(self) -> str | None:
@@ -139,6 +159,8 @@ class Query(Generic[R]):
         for column, values in self.among.items():
             if getattr(row, column) not in values:
                 return False
+        if self.containing and not self.is_named_in(msgspec.structs.astuple(row)):
+            return False
         return self.after is None or self.table.key_of(row) > self.after
 
     def pools(self, shard: Shard) -> Iterator[tuple[str, Pool]]:
@@ -147,7 +169,7 @@ class Query(Generic[R]):
 
     def workers(self, names: Collection[str]) -> Sequence[str]:
         if "worker" in self.among:
-            names = self.among["worker"].intersection(names)
+            names = {name for name in self.among["worker"] if name in names}
         return names_from(self.after[0] if self.after else "", names, self.where.get("worker"))
 
 

@@ -92,7 +92,15 @@ class Committer:
         if self._owned.owns(held.shard.partition):
             await held.milestones.write(self._owned.outputs, self._store)
 
+    async def _save_notices(self, held: OwnedShard) -> None:
+        notices = held.notices
+        if notices.saved_version != notices.version and self._owned.owns(held.shard.partition):
+            version, records = notices.version, notices.save()
+            await self._store.put(held.shard.partition, records)
+            notices.saved_version = version
+
     async def _save(self, held: OwnedShard) -> float:
+        await self._save_notices(held)
         owned, shard = self._owned, held.shard
         overdue = time.monotonic() > held.history_saved_at + _HISTORY_PATIENCE
         with_history = overdue or not owned.querying.locked()

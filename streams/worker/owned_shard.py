@@ -16,6 +16,7 @@ from resledger.streams.history.folder import Folder, Superseded
 from resledger.streams.history.follower import in_thread
 from resledger.streams.history.partition import PartitionHistory
 from resledger.streams.log.protocol import Log
+from resledger.streams.worker.notices import Notices
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +33,9 @@ class OwnedShard:
     history: PartitionHistory | None = None  # Only while it is at the shard's offset.
     history_failure: str | None = None
     history_saved_at: float = field(default_factory=time.monotonic)
+
+    def __post_init__(self) -> None:
+        self.notices = Notices(self.shard)
 
     def open_history(self, log: Log) -> None:
         """Attach it if it was saved with this checkpoint. With no checkpoint it begins afresh."""

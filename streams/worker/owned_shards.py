@@ -11,6 +11,7 @@ from typing import Final
 
 from msgspec.structs import replace
 
+from resledger.projections.fold.facts import NEVER
 from resledger.projections.fold.topology import Topology
 from resledger.projections.history.changes import TopologyChanges
 from resledger.projections.shard.shard import Shard, fold_batch
@@ -52,6 +53,7 @@ class OwnedShards:
         self.outcomes: Counter[str] = Counter()  # Of what this process has folded.
         self.awaited: Counter[int] = Counter()  # How many queries wait for each partition.
         self.paused: str | None = None  # Why, while the fold waits for a Schema Registry.
+        self.gathered_time = NEVER  # The cluster's, as lately asked of all stream workers.
         self.busy = asyncio.Lock()  # Held by the fold, and by whatever needs it to stand still.
         self.querying = asyncio.Lock()  # Held to read or move history's files. Before `busy`.
         self._restored_at = Position()  # A partition is served once it has been folded this far.
@@ -63,6 +65,11 @@ class OwnedShards:
     def position(self) -> Position:
         reached = {partition: held.shard.offset for partition, held in self.held.items()}
         return Position({**reached, TOPOLOGY: self.topology.offset})
+
+    @property
+    def served(self) -> list[OwnedShard]:
+        """Those that it can answer for, which no other stream worker then does."""
+        return [held for p, held in self.held.items() if not self.obstacle({p: 0, TOPOLOGY: 0})]
 
     def settled_topology(self) -> Topology:
         """A copy whose definitions another thread may read while the fold goes on."""
@@ -98,7 +105,8 @@ class OwnedShards:
                 if partition not in self.held:
                     self.held[partition] = await self._restore(partition, stored)
                 held = self.held[partition]
-                held.stored_keys.update(stored.keys() - held.milestones.find(stored))
+                kept = {held.notices.key, *held.milestones.find(stored)}
+                held.stored_keys.update(stored.keys() - kept)
                 store.release(partition)
                 # Another owner may have published meanwhile, and ours must be the last word.
                 held.shard.outbox.add_all(held.shard.pools)
@@ -262,6 +270,8 @@ class OwnedShards:
             shard, _, last, time_index = checkpoint
             held = OwnedShard(shard, Milestones(partition), time_index, last, shard.offset)
             logger.info("Partition %d is restored at offset %d.", partition, held.saved_offset)
+        held.shard.changed.known_from = held.shard.offset
+        held.notices.restore(stored)
         held.shard.drift.observers.append(held.shard.outbox)
         await asyncio.to_thread(held.open_history, self.log)
         return held

@@ -19,6 +19,7 @@ from resledger.streams.util.tasks import race
 from resledger.streams.worker.backlog import Backlog
 from resledger.streams.worker.commit import Committer
 from resledger.streams.worker.histories import keep_histories
+from resledger.streams.worker.lookout import keep_looking
 from resledger.streams.worker.owned_shards import OwnedShards
 
 AddRoutes = Callable[[web.Application, OwnedShards], None]
@@ -77,6 +78,7 @@ async def work(
         keep_folding(),
         committer.run(settings.checkpoint_seconds),
         keep_histories(owned),
+        keep_looking(owned),
     ]
     if settings.round_seconds and 0 in owned.held:
         duties.append(_mark_rounds(owned.log, round(settings.round_seconds * SECOND)))
