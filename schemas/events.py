@@ -155,6 +155,7 @@ class PartitionDefined(_Event, frozen=True, tag="partition_defined"):
     max_seconds: Whole | None = None
     max_amounts: Amounts | None = None
     spares_running: bool = False
+    oversubscribed: tuple[Name, ...] | None = None
 
 
 class PartitionRemoved(_Event, frozen=True, tag="partition_removed"):

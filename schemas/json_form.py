@@ -188,7 +188,7 @@ _SPELLINGS: Final[Mapping[str, Callable[[Any], Any]]] = {
         name: partial(_each_item, partial(_record, kind))
         for name, kind in _LISTS_OF_RECORDS.items()
     },
-    **dict.fromkeys(("accounts", "denied_accounts"), partial(_each_item, _name)),
+    **dict.fromkeys(("accounts", "denied_accounts", "oversubscribed"), partial(_each_item, _name)),
     "workers": _workers,
     **dict.fromkeys(("round", "default_seconds", "max_seconds"), parse_whole),
     **dict.fromkeys(("status", "state"), lambda value: str(value).strip().upper()),

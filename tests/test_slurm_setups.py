@@ -20,6 +20,7 @@ def cluster():
         node("kept", 2, "Sockets=1 CoresPerSocket=4 ThreadsPerCore=2 CoreSpecCount=1"),
         node("wide", 3, "Sockets=2 CoresPerSocket=64 ThreadsPerCore=1"),
         "PartitionName=odd Nodes=cores,kept,wide",
+        "PartitionName=shared Nodes=cpu2 OverSubscribe=FORCE:3",
     )
     with running_slurm(
         PORT, *lines, AllowSpecResourcesUsage="YES", DefMemPerCPU=10, Licenses="matlab:8"
@@ -53,6 +54,14 @@ def test_cores_specialization_and_a_long_list_of_cpus(cluster, embedded_log):
     )
     until(lambda: not shell("squeue", "-h", "-t", "CG"))
     assert polled(embedded_log) == {"cores": 2, "kept": 6, "cpu1": 8, "wide": 128}
+    assert assert_no_alarm(embedded_log)["withheld"] == []
+    cluster.empty()
+
+
+def test_a_partition_that_oversubscribes_its_cpus(cluster, embedded_log):
+    for _ in range(3):
+        cluster.start("-p", "shared", "-n8")
+    assert polled(embedded_log) == {"cpu2": 24}
     assert assert_no_alarm(embedded_log)["withheld"] == []
     cluster.empty()
 

@@ -95,7 +95,7 @@ def test_a_run_that_ends_just_after_the_snapshot_began_is_told_and_only_once(nam
     assert runs_told(name, early) == runs_told(name, early, ended) == runs_told(name, ended) != []
 
 
-def test_two_jobs_on_one_core_are_still_shown():
+def test_two_jobs_on_one_core_are_shown_while_no_partition_is_known_to_allow_it():
     ledger = folded(snapshot("oversubscribe/running"))
     assert ledger.rows(POOLS, worker="cpu2")[0].in_use["cpu"] == 12
     assert {row.kind for row in ledger.rows(FINDINGS)} == {"device-shared", "over-capacity"}

@@ -326,3 +326,22 @@ def test_a_reservation_accuses_no_job_that_another_admits_or_that_it_spares():
     accused = {(row.kind, *row.jobs) for row in ledger.rows(FINDINGS)}
     assert accused == {("account-not-admitted", "art20"), ("reserved-for-others", "art20")}
     assert fits(ledger, "bio", "p", "cpu=1", 30) == {"n1": None}
+
+
+@pytest.mark.parametrize(
+    ("second", "found"),
+    [
+        ({"partition": "shared"}, set()),
+        ({"partition": "other"}, {"device-shared", "over-capacity"}),
+        ({"partition": "shared", "double_booked": True}, {"device-shared", "over-capacity"}),
+    ],
+)
+def test_only_jobs_that_may_oversubscribe_share_a_cpu_unaccused(second, found):
+    core = {"reserved": {"cpu": 1}, "devices": {"cpu": ["0"]}}
+    events = [
+        event("worker_declared", 0, capacity={"cpu": 1}, devices=core["devices"]),
+        event("partition_defined", 0, partition="shared", workers=["n1"], oversubscribed=["cpu"]),
+        event("job_started", 1, job="a", partition="shared", **core),
+        event("job_started", 2, job="b", **second, **core),
+    ]
+    assert {row.kind for row in Ledger().fold(events).rows(FINDINGS)} == found

@@ -59,11 +59,19 @@ class Admission:
             for name, one in defined.partitions.items()
             if one.accounts or one.denied_accounts
         }
+        self._oversubscribed = {
+            (name, resource)
+            for name, one in defined.partitions.items()
+            for resource in one.oversubscribed or ()
+        }
         self._of_worker = defined.reservations_of
         self._indexed: dict[str, tuple[Reservation, dict[str, Reservation]]] = {}
 
     def admits(self, partition: str, account: str) -> bool:
         return partition not in self.restricted or self.restricted[partition].admits(account)
+
+    def may_share(self, job: Job, resource: str) -> bool:
+        return (job.partition, resource) in self._oversubscribed and not job.double_booked
 
     def reservations(self, worker: str) -> list[Reservation]:
         """Those that at some time hold all or part of the worker, in order of name."""

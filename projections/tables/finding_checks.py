@@ -36,8 +36,8 @@ def conditions(
 ) -> list[Condition]:
     worker = pool.worker
     holders = _holders(worker)
-    found = list(_devices(worker, holders))
-    found.extend(_over_capacity(pool, overloads))
+    found = list(_devices(worker, holders, allowed))
+    found.extend(_over_capacity(pool, overloads, allowed))
     if worker.is_machine:  # A job's place is judged where it runs, and not again on each counter.
         found.extend(_not_admitted(worker, allowed))
         reservations = allowed.reservations(name)
@@ -64,13 +64,13 @@ def _holders(worker: Worker) -> Holders:
     return holders
 
 
-def _devices(worker: Worker, holders: Holders) -> Iterator[Condition]:
+def _devices(worker: Worker, holders: Holders, allowed: Admission) -> Iterator[Condition]:
     for resource, by_device in holders.items():
         declared = set(worker.devices.get(resource, ()))
         for device, jobs in by_device.items():
             places = sorted(worker.jobs[job].placed for job in jobs)
             running = [job for job in jobs if not worker.jobs[job].suspended]
-            if len(running) > 1 and _is_overbooked(worker, resource, running):
+            if len(running) > 1 and _is_overbooked(worker, resource, running, allowed):
                 since = sorted(worker.jobs[job].placed for job in running)[1]
                 detail = f"{len(running)} jobs hold {resource} {device}"
                 yield Condition("device-shared", since, running, detail)
@@ -81,13 +81,17 @@ def _devices(worker: Worker, holders: Holders) -> Iterator[Condition]:
                 )
 
 
-def _is_overbooked(worker: Worker, resource: str, holders: list[str]) -> bool:
+def _is_overbooked(worker: Worker, resource: str, holders: list[str], allowed: Admission) -> bool:
     """Jobs that reserve fractions may share a device, until those add up to more than one."""
+    if all(allowed.may_share(worker.jobs[name], resource) for name in holders):
+        return False
     shares = sum([worker.jobs[name].share(resource) for name in holders])
     return exceeds(worker, resource, shares, scale(resource))
 
 
-def _over_capacity(pool: Pool, overloads: Mapping[str, LogPoint]) -> Iterator[Condition]:
+def _over_capacity(
+    pool: Pool, overloads: Mapping[str, LogPoint], allowed: Admission
+) -> Iterator[Condition]:
     if not overloads:
         return
     users: dict[str, list[str]] = {resource: [] for resource in overloads}
@@ -98,7 +102,10 @@ def _over_capacity(pool: Pool, overloads: Mapping[str, LogPoint]) -> Iterator[Co
     taken = pool.taken
     for resource, since in overloads.items():
         used, capacity = taken.get(resource, 0), pool.worker.capacity.get(resource, 0)
-        if not exceeds(pool.worker, resource, used, capacity):
+        jobs = [pool.worker.jobs[name] for name in users[resource]]
+        shared = [one.charge()[resource] for one in jobs if allowed.may_share(one, resource)]
+        least = used - sum(shared) + max(shared, default=0)  # If those all lie on each other.
+        if not exceeds(pool.worker, resource, least, capacity):
             continue
         sizes = [amount(resource, exact(resource, one)) for one in (used, capacity)]
         detail = f"{resource} in use is {sizes[0]} of {sizes[1]}"

@@ -56,6 +56,7 @@ def partitions(text: str, config: Config, parents: Parents) -> Iterator[Topology
                 for some in (allowed, denied)
             )
         most, usual = (_seconds(fields.get(name)) for name in ("MaxTime", "DefaultTime"))
+        jobs_per_cpu = fields.get("OverSubscribe", "").partition(":")[2]
         yield PartitionDefined(
             _UNDATED,
             fields["PartitionName"],
@@ -67,6 +68,7 @@ def partitions(text: str, config: Config, parents: Parents) -> Iterator[Topology
             most,
             _limits(fields) or None,
             spares_running=True,
+            oversubscribed=("cpu",) if jobs_per_cpu not in ("", "1") else None,
         )
 
 
