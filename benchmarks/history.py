@@ -14,6 +14,7 @@ from unittest.mock import patch
 
 import click
 import duckdb
+import psutil
 from msgspec.structs import replace
 
 from resledger.api import Client
@@ -165,11 +166,12 @@ async def over_http(log, nodes, whole_year):
                 "a job's runs": lambda: client.ask(RUNS, job="5000"),
                 "a worker's figures": lambda: client.ask(FIGURES, worker=node),
             }
+            cpu = psutil.Process(process.pid).cpu_times
             for name, ask in whole.items() if whole_year else ():
-                began = time.monotonic()
+                began, before = time.monotonic(), sum(cpu()[:2])
                 rows = len(await ask())
-                took = time.monotonic() - began
-                click.echo(f"  all of it, {name}: {rows:,} rows in {took:.1f} s")
+                took, spent = time.monotonic() - began, sum(cpu()[:2]) - before
+                click.echo(f"  all of it, {name}: {rows:,} rows in {took:.1f} s, CPU {spent:.1f} s")
             click.echo(f"  the worker's peak memory: {mebibytes(process):.0f} MiB")
 
 

@@ -251,6 +251,26 @@ def test_a_price_comes_from_the_most_particular_rate():
     ]
 
 
+def test_a_rolled_up_bill_has_each_jobs_own_price_in_each_local_month():
+    def account(name, parent):
+        return from_json({"type": "account_defined", "at": 0, "account": name, "parent": parent})
+
+    evening = "2026-01-31T21:00:00Z"  # Two hours before February in Oslo.
+    events = [
+        account("hep", "phys"),
+        account("phys", "sci"),
+        start(evening, "a", account="hep", partition="big.mem"),
+        start(evening, "b", reserved={"cpu": 4, "mem": GIB}, account="phys", qos="free"),
+        start(evening, "c", reserved={"cpu": 8}, account="sci"),
+    ]
+    month = {"bucket": "month", "zone": "Europe/Oslo", "until": micros("2026-02-01T00:00:00Z")}
+    rows = answer(USAGE, events, by=("account",), rollup=True, rates=parse_rates(RATES), **month)
+    assert [(row.account, row.cost) for row in rows] == [
+        *[("hep", 4), ("phys", 5), ("sci", Decimal("5.32"))],
+        *[("hep", 2), ("phys", Decimal("2.5")), ("sci", Decimal("2.66"))],
+    ]
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
