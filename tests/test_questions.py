@@ -347,7 +347,8 @@ def test_sql_reads_the_tables_and_does_nothing_else(source, tmp_path):
     tables = [row["name"] for row in ask("sql", source, "SHOW TABLES")]
     assert tables == ["changes", "episodes", "overage", "reports", "runs", "states"]
     pivot = (
-        "PIVOT (FROM runs WHERE resource = 'cpu') ON '=' || job USING sum(reserved) GROUP BY worker"
+        "/* By job. */ PIVOT (FROM runs WHERE resource = 'cpu') ON '=' || job"
+        " USING sum(reserved) GROUP BY worker"
     )
     written = run("sql", "--from", source, "--format", "csv", pivot).stdout
     assert written.splitlines() == ["worker,'=a,'=b", "n1,2,0.5"]

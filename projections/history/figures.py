@@ -5,14 +5,13 @@ cut into even parts, and each gives the least and the greatest in it, so no peak
 after a gap says so, so that a chart draws no line through a time of which nothing is known.
 """
 
-from decimal import Decimal
 from itertools import chain
 from typing import Any, Final
 
 from msgspec.structs import replace
 
 from resledger.projections.fold.topology import Topology
-from resledger.projections.history.amounts import amount_of, millionths
+from resledger.projections.history.amounts import amount_of
 from resledger.projections.history.levels import LEVELS, levels
 from resledger.projections.history.question import (
     Asked,
@@ -23,6 +22,7 @@ from resledger.projections.history.question import (
     moment,
 )
 from resledger.projections.history.schema import REPORTS
+from resledger.schemas.amounts import MILLION
 from resledger.schemas.errors import BadInput
 from resledger.schemas.history_rows import FigureRow
 from resledger.schemas.times import HOUR, SECOND, as_datetime
@@ -50,12 +50,7 @@ def _select(database: Database, asked: Asked) -> list[tuple[Any, ...]]:
         ((first, end),) = database.rows(f"SELECT min(a), max(b + reports) FROM {series}")
     if first is None or first == end:
         return []
-    parts = limited(database, _thinned(series, first, end, asked.points))
-    return [(*row[:7], *map(_figure, row[7:])) for row in parts]
-
-
-def _figure(value: Decimal | None) -> int | None:
-    return None if value is None else millionths(value)
+    return limited(database, _thinned(series, first, end, asked.points))
 
 
 def _reports(database: Database, asked: Asked) -> str:
@@ -88,6 +83,11 @@ def _thinned(series: str, first: int, end: int, points: int) -> str:
     """A gap also ends a row within a part, unless the series has `points` longer ones."""
     width = -((first - end) // points)
     start = f"{first} + part * {width}"
+    extremes = [
+        f"({extreme}({figure}) * {MILLION})::HUGEINT"
+        for figure in ("ledger", "reported", "reported - ledger")
+        for extreme in ("min", "max")
+    ]
     return f"""
         WITH cuts AS (
             SELECT resource, basis, a FROM {series} WHERE after_gap
@@ -102,8 +102,7 @@ def _thinned(series: str, first: int, end: int, points: int) -> str:
         SELECT resource, basis, greatest(min(a), {start}), least(max(b), {start} + {width}),
             sum(reports), min(a) IS NOT DISTINCT FROM
                 min(a) FILTER (after_gap IS NOT false AND a >= {start}),
-            bool_or(frozen), min(ledger), max(ledger), min(reported), max(reported),
-            min(reported - ledger), max(reported - ledger)
+            bool_or(frozen), {", ".join(extremes)}
         FROM pieces GROUP BY resource, basis, part, piece"""
 
 

@@ -44,7 +44,8 @@ def check_statement(text: str) -> None:
         query = _EXPLAIN.sub("", text)
         kinds = [statement.type.name for statement in connection.extract_statements(query)]
         encoded = query.encode()
-        words = [encoded[at : at + 7].lower() for at, _ in duckdb.tokenize(query)]
+        starts = [at for at, kind in duckdb.tokenize(query) if kind.name != "comment"]
+        words = [encoded[at : at + 7].lower() for at in starts]
     reads = kinds == ["SELECT"] or (kinds == ["MULTI"] and words[0].startswith(_QUERIES))
     if not reads or any(re.match(rb"copy\b", word) for word in words):
         raise BadInput(
