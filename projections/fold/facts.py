@@ -132,9 +132,12 @@ class Job:
         amounts = cast("dict[str, Amount]", stated)  # Compiled, a dict is read far more quickly.
         holds = [Hold(name, fixed(name, n), self.sample(name)) for name, n in amounts.items()]
         for hold in self.holds:
-            if hold.sample != ABSENT and hold.resource not in amounts:
+            if (
+                hold.sample != ABSENT
+                and hold.resource not in amounts
+                and len(holds) < MAX_RESOURCES
+            ):
                 holds.append(Hold(hold.resource, ABSENT, hold.sample))
-        del holds[MAX_RESOURCES:]
         self.holds = tuple(holds)
 
     def share(self, resource: str) -> int:

@@ -130,7 +130,8 @@ def _start(worker: Worker, event: JobStarted, listener: ChargeListener) -> Refus
     elif at <= loss:
         return "stale-start"
     job = Job(at, at)
-    job.is_rerun = max(end, loss, NEVER if earlier_run is None else earlier_run.started_at) != NEVER
+    earlier_start = NEVER if earlier_run is None else earlier_run.started_at
+    job.is_rerun = end != NEVER or loss != NEVER or earlier_start != NEVER
     _track(worker, name, job, event, listener)
     return None
 

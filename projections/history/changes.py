@@ -89,10 +89,8 @@ class WorkerChanges(_Changes):
         key = "worker" if worker.is_machine else worker.kind, event.worker
         before = self.present.pop(event.worker, None)
         if worker.declared and worker.status != "REMOVED":
-            aspects = self.present[event.worker] = _devices(worker.devices.items())
-            aspects |= {
-                name: amount(name, size) for name, size in exact_all(worker.capacity).items()
-            }
+            is_same = isinstance(event, WorkerStatus)
+            self.present[event.worker] = before if before and is_same else _hardware(worker)
         self._compare(event.at, key, before, self.present.get(event.worker))
         status, last = (worker.status, worker.reason), self.statuses.get(event.worker, _WORKING)
         if worker.status == "REMOVED":
@@ -101,6 +99,11 @@ class WorkerChanges(_Changes):
             self.statuses[event.worker] = status
             if (worker.status, last[0]) != ("OK", "OK"):
                 self._add(event.at, key, _STATUS_CHANGES[worker.status], worker.reason or "")
+
+
+def _hardware(worker: Worker) -> Aspects:
+    sizes = {name: amount(name, size) for name, size in exact_all(worker.capacity).items()}
+    return _devices(worker.devices.items()) | sizes
 
 
 def _definition(event: TopologyEvent | None) -> Aspects | None:

@@ -10,8 +10,11 @@ from collections.abc import (
     Sequence,
 )
 from contextlib import closing
+from itertools import starmap
 from sqlite3 import Connection
-from typing import Final, NamedTuple
+from typing import Final
+
+from msgspec import Struct
 
 from resledger.schemas.position import TOPOLOGY, Position
 from resledger.streams.log.address import Embedded, LogAddress
@@ -25,7 +28,7 @@ _POLL_SECONDS: Final = 0.02
 _TABLES: Final = {0: "events", TOPOLOGY: "topology"}
 
 
-class _Record(NamedTuple):
+class _Record(Struct, frozen=True, gc=False):
     offset: int
     timestamp: int
     key: bytes | None
@@ -98,9 +101,9 @@ class EmbeddedLog:
         records: list[_Record] = []
         size = 0
         with closing(db.execute(query, [start, min(end, start + _BATCH_RECORDS)])) as rows:
-            for row in rows:
-                records.append(_Record._make(row))
-                size += len(row[3] or b"")
+            for record in starmap(_Record, rows):
+                records.append(record)
+                size += len(record.value or b"")
                 if size > _BATCH_BYTES:
                     break
         if not records or records[-1].offset != start + len(records) - 1:
