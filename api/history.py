@@ -6,21 +6,19 @@ from typing import Any, Final, Generic, NamedTuple, cast
 import msgspec
 
 from resledger.api.scatter_gather import HERE, S, ScatterGather
-from resledger.projections.fold.facts import NEVER
 from resledger.projections.history.catalog import QUESTIONS
 from resledger.projections.history.question import A, Asked, Question, check_size, time_now
 from resledger.projections.history.saved import Clock
 from resledger.projections.shard.shard import count_rejected
 from resledger.schemas.errors import BadInput
-from resledger.schemas.position import TOPOLOGY, Position
+from resledger.schemas.position import Position
 from resledger.streams.history.local import partitions_of
 from resledger.streams.worker import histories
 from resledger.streams.worker.owned_shards import OwnedShards
 
 HISTORY_PATH: Final = "/internal/v1/history"
 _PEER_SECONDS: Final = 240
-_CLOCKS: Final = "clocks"  # Asked of a peer in place of a question: history's,
-_LATEST: Final = "latest"  # and the fold's, which is there when history is not.
+_CLOCKS: Final = "clocks"  # Asked of a peer in place of a question.
 
 
 class _PeerRequest(msgspec.Struct):
@@ -62,16 +60,10 @@ class HistoryGatherer:
         rejected = sum(one.rejected for one in replies) + count_rejected(topology.counts.items())
         return Answered(answer, _position(replies), rejected)
 
-    async def latest_event(self, at_least: Position) -> tuple[int, Position]:
-        """The time of any worker's latest event. Rounds go on when a scheduler has gone silent."""
-        shares = self._tables.by_owner(range(self._owned.log.partitions), at_least)
-        replies = await self._everywhere(_LATEST, Asked(), None, shares, int)
-        return max(one.found for one in replies), _position(replies)
-
     async def serve_peer(self, body: bytes) -> bytes:
         try:
             request = msgspec.json.decode(body, type=_PeerRequest)
-            if request.question not in (_CLOCKS, _LATEST):
+            if request.question != _CLOCKS:
                 QUESTIONS[request.question].check(request.asked)
         except (msgspec.DecodeError, KeyError, RecursionError, UnicodeError) as error:
             raise BadInput(f"this is not a worker's request: {error}") from None
@@ -94,10 +86,6 @@ class HistoryGatherer:
         await self._tables.reach(wanted)
         if request.question == _CLOCKS:
             return _Reply([one.recorder.clock for one in histories.attached(owned, wanted)], {})
-        if request.question == _LATEST:
-            shards = [owned.held[partition].shard for partition in wanted.keys() - {TOPOLOGY}]
-            times = (pool.worker.latest_at for shard in shards for pool in shard.pools.values())
-            return _Reply(max(times, default=NEVER), {p: owned.position[p] for p in wanted})
         question = QUESTIONS[request.question]
         return _Reply(*await histories.select(owned, wanted, question, request.asked, request.now))
 

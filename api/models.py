@@ -89,14 +89,6 @@ class Heartbeat(Struct):
     silent_partitions: dict[str, datetime] = {}
 
 
-class ClockAnswer(Struct):
-    """The stream worker's time, and the date of any worker's latest event."""
-
-    now: datetime
-    latest_event_at: datetime | None
-    position: str
-
-
 class Lookup(Struct, Generic[R]):
     """One row, and how far into the log it reaches."""
 

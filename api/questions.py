@@ -13,7 +13,6 @@ from resledger.api.models import (
     DEFAULT_LIMIT,
     Answer,
     AuditAnswer,
-    ClockAnswer,
     Explained,
     FaultSummary,
 )
@@ -22,7 +21,6 @@ from resledger.api.question_parameters import for_explaining, for_question, read
 from resledger.projections.drift import sentences
 from resledger.projections.drift.faults import Fault, group
 from resledger.projections.drift.verdict import conclude
-from resledger.projections.fold.facts import NEVER
 from resledger.projections.history.audit import AUDIT
 from resledger.projections.history.catalog import QUESTIONS
 from resledger.projections.history.columns import columns_of
@@ -32,7 +30,7 @@ from resledger.schemas.errors import BadInput
 from resledger.schemas.json_form import to_json
 from resledger.schemas.position import Position
 from resledger.schemas.rows import encode_json
-from resledger.schemas.times import as_datetime, now, spelling
+from resledger.schemas.times import as_datetime, spelling
 from resledger.streams.replay.replay import WHOLE_LOG
 from resledger.streams.replay.reproducer import reproduce
 from resledger.streams.replay.timeline import Focus, job_with_alias, read_timeline
@@ -48,7 +46,6 @@ def routes() -> list[web.RouteDef]:
     return [
         web.get(f"/v1/{{question:{listings}}}", _rows),
         web.get("/v1/audit", _audit),
-        web.get("/v1/clock", _clock),
         web.get("/v1/{form:explain|export}", _explain),
         web.post(HISTORY_PATH, _peer),
     ]
@@ -99,13 +96,6 @@ def _summary(fault: Fault, places: dict[int, int]) -> FaultSummary:
     sentence = sentences.sentence(fault, spelling(sentences.moments([fault])))
     span = fault.first_seen, fault.resolved_at
     return FaultSummary(fault.workers, episodes, *span, fault.shared.cause, sentence)
-
-
-async def _clock(request: web.Request) -> web.Response:
-    given = parameters.read(parameters.for_position(request.app[PARTITIONS]), request.query)
-    at, position = await request.app[HISTORY].latest_event(given.get("min_position", Position()))
-    latest = None if at == NEVER else as_datetime(at)
-    return json_response(ClockAnswer(as_datetime(now()), latest, str(position)))
 
 
 async def _explain(request: web.Request) -> web.Response:

@@ -2,7 +2,8 @@
 
 import asyncio
 from collections.abc import Iterator
-from typing import Any
+from datetime import datetime
+from typing import Any, Final
 
 import click
 import humanize
@@ -37,10 +38,12 @@ from resledger.projections.history.question import Asked
 from resledger.projections.tables.catalog import REPORTS
 from resledger.schemas import hosts
 from resledger.schemas.rows import Episode, UnconfirmedRun
-from resledger.schemas.times import spelling
+from resledger.schemas.times import SECOND, micros, now, spelling
 from resledger.streams.history.auditing import audit as audit_source
 from resledger.streams.log.address import Address
 from resledger.streams.replay.replay import Moment, find_bound
+
+_SECONDS_SPELT_OUT: Final = 300
 
 
 @click.command()
@@ -87,11 +90,20 @@ def audit(
         else:
             show_rows(result.unconfirmed, UnconfirmedRun, form)
         _echo(_summary(result, group(result.episodes)), err=True)
+    if latest := result.latest_event_at:
+        click.echo(_how_fresh(latest), err=True)
     if not result.reports_compared and can_ask_again(address):
         asyncio.run(_check_filters(address, scope_of(asked), moment))
     if result.found_drift:
         return DRIFT_FOUND
     return NO_VERDICT if result.reports_unjudged or not result.reports_compared else 0
+
+
+def _how_fresh(latest: datetime) -> str:
+    """A clean audit says nothing of the time since a bridge died."""
+    seconds = max(0, now() - micros(latest)) // SECOND
+    age = f"{seconds} s" if seconds < _SECONDS_SPELT_OUT else humanize.naturaldelta(seconds)
+    return f"The newest event is {age} old: {spelling([latest])(latest)}."
 
 
 async def _check_filters(address: Address, scope: Scope, moment: Moment) -> None:

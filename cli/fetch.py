@@ -8,10 +8,12 @@ import click
 
 from resledger.cli import options
 from resledger.cli.filters import say_if_unknown
+from resledger.cli.output import printable
 from resledger.cli.process import progress_bar
-from resledger.projections.tables.catalog import POOLS
+from resledger.projections.tables.catalog import POOLS, REMOVED
 from resledger.projections.tables.query import Query, R, Table
 from resledger.schemas.events import Event
+from resledger.schemas.times import micros, rfc3339
 from resledger.streams.log.address import Address, EventsFile, Service, parse_address
 from resledger.streams.replay.answer import answer
 from resledger.streams.replay.reader import Source, open_source
@@ -20,6 +22,7 @@ from resledger.streams.replay.replay import Moment, each_event, find_bound, repl
 if TYPE_CHECKING:
     from resledger.api.client import Client
 
+_REMOVALS_TOLD: Final = 8
 query_source: Final = options.from_option(
     parse_address, f"A running worker's http(s):// address, {options.SOURCES}."
 )
@@ -82,5 +85,10 @@ def can_ask_again(address: Address) -> bool:
 async def check_workers(address: Address, names: Collection[str], moment: Moment) -> None:
     """For an empty answer, which a mistyped name would give too."""
     if can_ask_again(address):
-        pools = await fetch_rows(address, POOLS, {}, moment)
-        say_if_unknown("worker", names, (pool.worker for pool in pools), "the pools table")
+        removed = await fetch_rows(address, REMOVED, {"worker": list(names)}, moment)
+        for one in removed[:_REMOVALS_TOLD]:
+            when = rfc3339(micros(one.removed_at))
+            click.echo(printable(f"{one.worker} was removed at {when}."), err=True)
+        if not removed:
+            pools = await fetch_rows(address, POOLS, {}, moment)
+            say_if_unknown("worker", names, (pool.worker for pool in pools), "the pools table")

@@ -13,6 +13,7 @@ from resledger.cli.fetch import query_source
 from resledger.cli.output import print_table, printable
 from resledger.cli.parquet import format_option, show_rows
 from resledger.projections.history.buckets import zone_named
+from resledger.projections.history.columns import columns_of
 from resledger.projections.history.efficiency import EFFICIENCY, efficiency_columns
 from resledger.projections.history.figures import FIGURES, MAX_POINTS
 from resledger.projections.history.levels import LEVELS
@@ -75,8 +76,7 @@ def usage(address: Address, moment: Moment, form: str, sort: list[str], **given:
         columns |= {name: _money_of(name) for name in costs}
         _print(rows, labels, columns, asked)
     else:
-        figures = ["reserved_seconds", "charged_seconds", "estimated_seconds"]
-        show_rows(rows, UsageRow, form, [*labels, *figures, *costs])
+        show_rows(rows, UsageRow, form, columns_of(USAGE, asked))
     if form == "table" and estimated:
         click.echo("Estimated hours are part of those reserved, and await a record.", err=True)
     if rows and asked.rates and (unused := asked.rates.resources.difference(resources)):
@@ -99,7 +99,7 @@ def utilization(address: Address, moment: Moment, form: str, sort: list[str], **
     rows: list[UtilizationRow] = answer(address, moment, UTILIZATION, asked, sort)
     labels = [*_labels(asked), "state", "reason"]
     if form != "table":
-        show_rows(rows, UtilizationRow, form, [*labels, "seconds", "share"])
+        show_rows(rows, UtilizationRow, form, columns_of(UTILIZATION, asked))
         return
     columns: Columns = {}
     for name in sorted({name for row in rows for name in row.seconds}):
@@ -124,8 +124,7 @@ def efficiency(address: Address, moment: Moment, form: str, sort: list[str], **g
     rows: list[EfficiencyRow] = answer(address, moment, EFFICIENCY, asked, sort)
     labels, resource = efficiency_columns(asked), given["resource"]
     if form != "table":
-        figures = EfficiencyRow.__struct_fields__
-        show_rows(rows, EfficiencyRow, form, [*labels, *figures[figures.index("resource") :]])
+        show_rows(rows, EfficiencyRow, form, columns_of(EFFICIENCY, asked))
         return
     columns: Columns = {
         f"{_unit(resource)} reserved": lambda row: _hours(resource, row.reserved_seconds),

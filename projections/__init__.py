@@ -13,12 +13,13 @@ from resledger.projections.tables.catalog import (
     HISTORY,
     JOBS,
     POOLS,
+    REMOVED,
     REPORTS,
     ROUNDS,
     TIMING,
     WITHHELD,
 )
-from resledger.projections.tables.findings import FINDINGS
+from resledger.projections.tables.findings import FINDINGS, RESOLVED_FINDINGS
 from resledger.projections.testing import assert_no_drift, audit_events
 
 __all__ = [
@@ -34,7 +35,9 @@ __all__ = [
     "NAMES",
     "PARTITIONS",
     "POOLS",
+    "REMOVED",
     "REPORTS",
+    "RESOLVED_FINDINGS",
     "ROUNDS",
     "RUNS",
     "STATUSES",

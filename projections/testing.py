@@ -20,7 +20,7 @@ def audit_events(events: Iterable[Event | Mapping[str, Any]]) -> Audit:
     tally, ledger = Tally(Scope()), Ledger()
     tally.follow(ledger.shards[0].drift, WHOLE_JOURNAL)
     ledger.fold(map(as_event, events))
-    tally.close(ledger.shards[0].drift)
+    tally.close(ledger.shards[0].drift, ledger.shards[0].pools)
     return conclude(tally, 0)
 
 

@@ -131,7 +131,10 @@ class Step(Struct, frozen=True, gc=False):
 
 
 class Episode(Row, frozen=True):
-    """Drift. `cause`, `job` and `event` are what its steps share."""
+    """Drift. `cause`, `job` and `event` are what its steps share.
+
+    With `worker_removed`, it ended at `resolved_at` for that reason, and was not seen to heal.
+    """
 
     worker: str
     resource: str
@@ -148,6 +151,7 @@ class Episode(Row, frozen=True):
     explanations: tuple[Explanation, ...]
     steps: tuple[Step, ...] = ()
     kind: Kind = "machine"
+    worker_removed: bool = False
 
 
 class UnconfirmedRun(Row, frozen=True):

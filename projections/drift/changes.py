@@ -123,7 +123,11 @@ class Inquiry:
                     change.undone.append(effect.event.offset)
 
     def has_recount(self) -> bool:
-        return any(map(_is_recount, self._entries(self._series[0].judged)))
+        """A worker that was removed since the last report has a new counter, if any."""
+        since, removal = self._series[0].judged, self._state.removal
+        if removal and since.at <= removal.grace_until and removal.at <= self._case.reading.at:
+            return True
+        return any(map(_is_recount, self._entries(since)))
 
     def _follows_one_event(self, entries: list[Entry]) -> bool:
         """Then that event is the suspect, and not some earlier one that is applied late."""

@@ -8,6 +8,7 @@ from typing import Final, NamedTuple
 from msgspec.structs import replace
 
 from resledger.projections.drift.mistakes import HARMLESS, MISTAKES, SEVERAL, UNEXPLAINED
+from resledger.projections.drift.removal import ended_by_removal
 from resledger.projections.drift.residue import is_residue
 from resledger.projections.drift.state import (
     Change,
@@ -66,6 +67,8 @@ def episode_row(
         for fit in some
         for effect in fit.possible
     )
+    removed_at = ended_by_removal(state, run, resolved_at)
+    resolved_at = resolved_at if removed_at is None else removed_at
     return Episode(
         worker,
         series.resource,
@@ -80,6 +83,7 @@ def episode_row(
         tuple(islice(listed, _LISTED_EXPLANATIONS)),
         steps,
         state.kind,
+        removed_at is not None,
     )
 
 

@@ -41,6 +41,12 @@ def peaks(fault: Fault) -> str:
 
 
 def sentence(fault: Fault, spell: Spell) -> str:
+    removed = sorted({one.worker for one in fault.episodes if one.worker_removed})
+    ending = f" It was not seen to heal before the removal of {_listed(removed, 'and')}."
+    return _story(fault, spell) + ending * bool(removed)
+
+
+def _story(fault: Fault, spell: Spell) -> str:
     moves = [
         f"{_jobs(jobs)} moved from {source} to {target}"
         for (source, target), jobs in fault.moves().items()
@@ -136,6 +142,12 @@ def caveats(audit: Audit) -> Iterator[str]:
         last = max(one.last_seen for one in rows)
         when = f" at times, last at {spelling([last])(last)}" if over else ""
         yield f"Not judged{when}: {hosts.collect([one.worker for one in rows])}, because {reason}."
+    if audit.silent:
+        last = max(one.latest_event_at for one in audit.silent)
+        yield (
+            f"Not judged since {spelling([last])(last)} or before: "
+            f"{hosts.collect([one.worker for one in audit.silent])}, whose events have stopped."
+        )
     if unjudged := [one for one in audit.timing if one.unjudged]:
         reports = counted(sum(one.unjudged for one in unjudged), "differing report")
         yield (

@@ -4,14 +4,29 @@ An event does not say which producer sent it. But a worker that is reported agai
 events however idle it is, so when those stop, its source has.
 """
 
-from typing import Final
+from collections.abc import Mapping
+from typing import Final, NamedTuple
 
 from resledger.projections.drift.watch import Watch
 from resledger.projections.fold.facts import Worker
+from resledger.projections.fold.pool import Pool
 from resledger.schemas.times import SECOND
 
 SILENCE: Final = 300 * SECOND
 _REPORTS_FOR_A_HABIT: Final = 3  # Fewer may be snapshots that someone imported.
+
+
+class Heard(NamedTuple):
+    worker: str
+    latest_at: int
+    is_reported: bool
+
+
+def last_heard(pools: Mapping[str, Pool], watches: Mapping[str, Watch]) -> list[Heard]:
+    return [
+        Heard(name, pool.worker.latest_at, is_reported(pool.worker, watches.get(name)))
+        for name, pool in pools.items()
+    ]
 
 
 def is_reported(worker: Worker, watch: Watch | None) -> bool:

@@ -2,8 +2,9 @@
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Final
 
 from msgspec import Struct
@@ -12,12 +13,14 @@ from msgspec.structs import replace
 from resledger.projections.drift.detector import Drift, EpisodeKey, key_of
 from resledger.projections.drift.faults import pair_workers
 from resledger.projections.drift.mistakes import HARMLESS
+from resledger.projections.drift.silence import SILENCE, Heard, last_heard
 from resledger.projections.drift.state import Reading, Run, Series
 from resledger.projections.drift.timing import timing_row
 from resledger.projections.drift.withheld import withheld_rows
 from resledger.projections.fold.fixed_point import exact
+from resledger.projections.fold.pool import Pool
 from resledger.schemas.events import PoolReported
-from resledger.schemas.rows import Episode, TimingRow, UnconfirmedRun, WithheldRow
+from resledger.schemas.rows import Episode, SilentWorker, TimingRow, UnconfirmedRun, WithheldRow
 from resledger.schemas.times import END_OF_TIME, as_datetime, micros
 
 WHOLE_JOURNAL: Final = 1_000_000  # An audit can keep far more evidence than a stream worker.
@@ -66,6 +69,8 @@ class Audit(Struct):
     timing: list[TimingRow]
     withheld: list[WithheldRow]
     unconfirmed: list[UnconfirmedRun] | None  # If they were asked for.
+    latest_event_at: datetime | None  # Of the workers in its scope, whatever its period.
+    silent: list[SilentWorker]
 
     @property
     def found_drift(self) -> bool:
@@ -87,6 +92,7 @@ class Tally:
     runs: list[UnconfirmedRun] = field(default_factory=list)
     timing: list[TimingRow] = field(default_factory=list)
     withheld: list[WithheldRow] = field(default_factory=list)
+    heard: list[Heard] = field(default_factory=list)
     unjudged: Counter[str] = field(default_factory=Counter)
     short_of_evidence: set[str] = field(default_factory=set)  # Workers worth a second look.
 
@@ -95,8 +101,9 @@ class Tally:
         if journal_size:
             drift.journal_size = drift.journal_size_until_reported = journal_size
 
-    def close(self, drift: Drift) -> None:
+    def close(self, drift: Drift, pools: Mapping[str, Pool]) -> None:
         """Count what is still open at the end of the log."""
+        self.heard += last_heard(pools, drift.watches)
         for one in still_open(drift):
             self.on_ended(*one)
         for worker, watch in drift.watches.items():
@@ -111,6 +118,7 @@ class Tally:
         self.runs += other.runs
         self.timing += other.timing
         self.withheld += other.withheld
+        self.heard += other.heard
         self.short_of_evidence |= other.short_of_evidence
 
     def on_compared(self, report: PoolReported) -> None:
@@ -189,4 +197,16 @@ def conclude(tally: Tally, rejected: int) -> Audit:
     withheld = sorted(
         filter(scope.touches, tally.withheld), key=lambda one: (one.worker, one.reason)
     )
-    return Audit(episodes, tally.compared, tally.unconfirmed, rejected, timing, withheld, listed)
+    counts = tally.compared, tally.unconfirmed, rejected
+    return Audit(episodes, *counts, timing, withheld, listed, *_freshness(tally))
+
+
+def _freshness(tally: Tally) -> tuple[datetime | None, list[SilentWorker]]:
+    """Silence is measured against the other workers, so that an audit depends on no clock."""
+    heard = sorted(one for one in tally.heard if tally.scope.has(one.worker))
+    if not heard:
+        return None, []
+    latest = max(one.latest_at for one in heard)
+    long_ago = min(latest, tally.scope.until) - SILENCE
+    silent = [one for one in heard if one.is_reported and one.latest_at < long_ago]
+    return as_datetime(latest), [SilentWorker(name, as_datetime(at)) for name, at, _ in silent]

@@ -5,6 +5,7 @@ from typing import Any, Final
 import msgspec
 from msgspec.structs import replace
 
+from resledger.projections.drift.silence import Heard
 from resledger.projections.drift.verdict import Scope, Tally
 from resledger.projections.fold.topology import Topology
 from resledger.projections.history.question import (
@@ -34,6 +35,7 @@ class _Part(msgspec.Struct):
     runs: list[UnconfirmedRun]
     timing: list[TimingRow]
     withheld: list[WithheldRow]
+    heard: list[Heard]
     rejected: int
 
 
@@ -79,6 +81,7 @@ def _select(database: Database, asked: Asked) -> _Part:
         tally.runs,
         [replace(row, unjudged=unjudged.get(row.worker, 0)) for row in timing],
         [row for present in database.presents for row in present.withheld],
+        [one for some in database.presents for one in some.heard if tally.scope.has(one.worker)],
         rejected,
     )
 
@@ -94,6 +97,7 @@ def _combine(partials: list[Any], asked: Asked, topology: Topology) -> tuple[Tal
         tally.runs += part.runs
         tally.timing += part.timing
         tally.withheld += part.withheld
+        tally.heard += part.heard
         rejected += part.rejected
     return tally, rejected
 

@@ -6,6 +6,7 @@ from typing import Any, Final
 from resledger.projections.history.audit import AUDIT
 from resledger.projections.history.digest import DIGESTS
 from resledger.projections.history.efficiency import EFFICIENCY
+from resledger.projections.history.episodes import EPISODES
 from resledger.projections.history.figures import FIGURES
 from resledger.projections.history.listings import CHANGES, NAMES, RUNS, STATUSES
 from resledger.projections.history.question import Question
@@ -14,6 +15,7 @@ from resledger.projections.history.utilization import UTILIZATION
 
 _ALL: Final[tuple[Question[Any], ...]] = (
     AUDIT,
+    EPISODES,
     USAGE,
     UTILIZATION,
     EFFICIENCY,

@@ -7,6 +7,7 @@ job or an open episode, is never written: `present` gives its rows as they stand
 
 from typing import NamedTuple, cast, final
 
+from resledger.projections.drift.silence import Heard, last_heard
 from resledger.projections.drift.timing import timing_row
 from resledger.projections.drift.withheld import withheld_rows
 from resledger.projections.fold.clock import latest_two
@@ -35,6 +36,7 @@ class Present(NamedTuple):
     counters: list[str]
     timing: list[TimingRow]
     withheld: list[WithheldRow]
+    heard: list[Heard]
 
 
 @final
@@ -171,10 +173,12 @@ class Recorder(Witness):
             for name, state in self._states.items():
                 latest_at = self._runs.tracks[name].worker.latest_at
                 rows["states"] += state_rows(name, state, latest_at, True)
-        present = Present(rows, sorted(self._counters), [], [])
+        present = Present(rows, sorted(self._counters), [], [], [])
         if "verdicts" in tables:
             rows["verdicts"] += self._drift.open_verdicts()
-            for name, watch in self._drift.shard.drift.watches.items():
+            shard = self._drift.shard
+            present.heard.extend(last_heard(shard.pools, shard.drift.watches))
+            for name, watch in shard.drift.watches.items():
                 present.timing.extend(filter(None, [timing_row(name, watch.state)]))
                 present.withheld.extend(withheld_rows(name, watch.state))
         return present

@@ -20,6 +20,7 @@ _QUERIES: Final = b"pivot", b"select", b"from", b"with", b"("
 _EPISODES: Final = """
     SELECT worker, resource, basis, first_seen, (detail->>'last_seen')::TIMESTAMP AS last_seen,
         (detail->>'resolved_at')::TIMESTAMP AS resolved_at,
+        (detail->>'worker_removed')::BOOLEAN AS worker_removed,
         (detail->>'peak')::DECIMAL(38, 6) AS peak, (detail->>'reports')::BIGINT AS reports,
         detail->>'cause' AS cause, detail->>'job' AS job, detail::JSON AS detail
     FROM {} WHERE verdict != 'unconfirmed'

@@ -47,5 +47,5 @@ async def _tally(
         tally.follow(shard.drift, journal_size)
     await replay(source, ledger.apply, bound, workers)
     for shard in ledger.shards.values():
-        tally.close(shard.drift)
+        tally.close(shard.drift, shard.pools)
     return tally, ledger

@@ -219,7 +219,8 @@ def _begins(focus: Focus, entry: TimelineEntry, names_the_job: bool) -> bool:
 
 def _ends(focus: Focus, entry: TimelineEntry) -> bool:
     if episode := focus.episode:
-        return entry.basis == episode.basis and entry.at == episode.resolved_at
+        is_removal = episode.worker_removed and isinstance(entry.event, WorkerStatus)
+        return (is_removal or entry.basis == episode.basis) and entry.at == episode.resolved_at
     return focus.around is not None
 
 
