@@ -1,6 +1,27 @@
 groups:
   - name: resledger
     rules:
+      - alert: ResledgerSourceSilent
+        expr: min by (job) (resledger_last_event_age_seconds) > 300
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: The newest event is {{ $value | humanizeDuration }} old, so no drift can be found. Check the bridge.
+      - alert: ResledgerWorkersSilent
+        expr: >-
+          sum by (job) (resledger_silent_workers) > 0
+          and min by (job) (resledger_last_event_age_seconds) < 120
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Reports have stopped for {{ $value }} workers, and go on for others. Run resledger audit.
+      - alert: ResledgerFinding
+        # Lost and adopted jobs are routine, and a long freeze has a rule of its own.
+        expr: sum by (job, kind) (resledger_findings{kind!~"jobs-lost|jobs-adopted|long-freeze"}) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Run resledger findings --kind {{ $labels.kind }}, which lists {{ $value }}.
       - alert: ResledgerDrift
         expr: sum(resledger_open_episodes) > 0
         for: 10m
