@@ -68,12 +68,12 @@ class Notices:
         self._open.refresh(self._shard, partial(_drifting, self._shard))
         ended = {key_of(one): one for one in drift.ended if one.cause != HARMLESS}
         known = {key for some in self._open.values.values() for key in some} | ended.keys()
-        for key in sorted(known - self._episodes):
-            episode = ended.get(key) or next(
-                one for one in drift.open_episodes(key[0]) if key_of(one) == key
-            )
-            if self._has_looked or episode.resolved_at is None:
-                _log_episode(episode)
+        new = known - self._episodes
+        workers = {key[0] for key in new - ended.keys()}
+        episodes = ended | {key_of(one): one for w in workers for one in drift.open_episodes(w)}
+        for key in sorted(new & episodes.keys()):
+            if self._has_looked or episodes[key].resolved_at is None:
+                _log_episode(episodes[key])
         self.version += known != self._episodes
         self._episodes = known
 
