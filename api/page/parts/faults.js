@@ -1,0 +1,127 @@
+// Lists of drift. One mistake is often an episode in each of several resources, and is one row.
+
+import { to } from "../data/address.js";
+import { byName, signed, sortKey } from "../data/amounts.js";
+import { live } from "../data/live.js";
+import { duration, iso, seconds } from "../data/times.js";
+import { html } from "../ui.js";
+import { Badge, separated } from "./basics.js";
+import * as column from "./columns.js";
+import { List } from "./list.js";
+
+const HARMLESS = "awaiting-rebuild";
+
+export function isOpenDrift({ resolved_at, cause }) {
+  return !resolved_at && cause !== HARMLESS;
+}
+
+export function driftingWorkers(episodes = []) {
+  return new Set(episodes.filter(isOpenDrift).map((one) => one.worker));
+}
+
+export function faultsOfAudit({ faults, episodes }) {
+  return faults.map((fault) => ({
+    ...fault,
+    episodes: fault.episodes.map((place) => episodes[place]),
+  }));
+}
+
+// The `drift` table has no faults, so episodes that began and ended together for one cause stand in.
+export function faultsOfTable(episodes) {
+  const alike = Map.groupBy(episodes, (one) =>
+    JSON.stringify([one.worker, one.first_seen, one.resolved_at, one.cause]),
+  );
+  return [...alike.values()].map((episodes) => ({
+    ...episodes[0],
+    workers: [episodes[0].worker],
+    episodes,
+  }));
+}
+
+// Of its worker's chart, from a little before its first mistake until a little after its end.
+export function episodeAddress({
+  worker,
+  resource,
+  basis,
+  first_seen,
+  last_seen,
+  resolved_at,
+  steps,
+}) {
+  const first = Math.min(
+    ...[first_seen, steps[0]?.since, steps[0]?.event?.at].filter(Boolean).map(seconds),
+  );
+  const last = seconds(resolved_at ?? last_seen);
+  const margin = Math.max(10, (last - first) / 3);
+  const [since, until] = [iso(Math.max(0, first - margin)), resolved_at && iso(last + margin)];
+  return to("", { worker, resource, basis, episode: first_seen, since, until });
+}
+
+export function lasted({ first_seen, resolved_at }, at) {
+  return Math.max(0, seconds(resolved_at ?? at ?? live.newest ?? first_seen) - seconds(first_seen));
+}
+
+export function State({ fault }) {
+  return html`<${Badge} tone=${isOpenDrift(fault) ? "bad" : ""}>${stateOf(fault)}<//>`;
+}
+
+// An episode also ends, without having healed, when its worker is removed.
+function stateOf({ cause, resolved_at, episodes }) {
+  if (cause === HARMLESS) return "harmless";
+  if (!resolved_at) return "open";
+  return episodes.some((one) => one.worker_removed) ? "worker removed" : "resolved";
+}
+
+const peakOf = (one) => `${one.resource} ${signed(one.resource, one.peak)}`;
+const blamed = (fault) =>
+  [...new Set(fault.episodes.flatMap((one) => one.steps.flatMap((step) => step.jobs)))].sort(
+    byName,
+  );
+
+function columnsOf(at) {
+  const workerLinks = (_, { workers, episodes }) =>
+    separated(
+      workers.map(
+        (name) =>
+          html`<a href=${episodeAddress(episodes.find((one) => one.worker === name))}>${name}</a>`,
+      ),
+    );
+  const peakLinks = (_, { episodes }) =>
+    separated(episodes.map((one) => html`<a href=${episodeAddress(one)}>${peakOf(one)}</a>`));
+  const someJobs = (_, fault, jobs = blamed(fault)) =>
+    jobs.slice(0, 3).join(", ") + (jobs.length > 3 ? ` and ${jobs.length - 3} more` : "");
+  const peak = column.text(
+    "Peak",
+    ({ episodes }) => sortKey(episodes.map((one) => [one.resource, one.peak])),
+    {
+      text: (_, { episodes }) => episodes.map(peakOf).join(", "),
+    },
+  );
+  return {
+    worker: column.text("Worker", (fault) => fault.workers.join(", "), { cell: workerLinks }),
+    state: column.text("State", stateOf, { cell: (_, fault) => html`<${State} fault=${fault} />` }),
+    peak,
+    linkedPeak: { ...peak, cell: peakLinks },
+    since: column.moment("Since", "first_seen"),
+    resolved: column.moment("Ended", "resolved_at"),
+    lasted: column.number("Lasted", (fault) => lasted(fault, at), duration),
+    cause: column.text("Cause", "cause"),
+    jobs: column.text("Jobs to blame", (fault) => blamed(fault).join(", "), { cell: someJobs }),
+    sentence: column.prose("What happened", "sentence"),
+  };
+}
+
+// `shows` names the columns, and `at` is the moment that open faults have lasted until.
+export function Faults({ shows, at, ...list }) {
+  const columns = columnsOf(at);
+  const key = ({ episodes: [one] }) => [one.worker, one.resource, one.basis, one.first_seen];
+  return html`<${List} columns=${shows.map((name) => columns[name])} rowKey=${key} ...${list} />`;
+}
+
+export function Caveats({ audit }) {
+  const short = audit.short_of_evidence;
+  const replay = `resledger audit, given the log itself, may name more causes on ${short.join(", ")}.`;
+  return [...audit.caveats, ...(short.length ? [replay] : [])].map(
+    (one) => html`<p class="notice">${one}</p>`,
+  );
+}
