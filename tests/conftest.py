@@ -1,5 +1,4 @@
 import os
-import shutil
 import uuid
 
 import pytest
@@ -81,22 +80,22 @@ def can_launch_kafka():
         pytest.skip(str(error))
 
 
-@pytest.fixture
-async def page():
-    """A tab of a real Chromium. A script error or a request to another site fails the test."""
-    from playwright.async_api import async_playwright
+@pytest.fixture(scope="module")
+def browser():
+    """Playwright keeps an event loop running, so a module that uses this has no async test."""
+    import page_browsing
 
-    if not (chromium := shutil.which("chromium")):
-        assert os.environ.get("RESLEDGER_REQUIRE_BROWSER") != "1", "chromium is not on the PATH"
-        pytest.skip("chromium is not on the PATH")
-    async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(executable_path=chromium)
-        tab, faults = await browser.new_page(viewport={"width": 1200, "height": 800}), []
-        tab.on("pageerror", lambda error: faults.append(error))
-        tab.on("request", lambda sent: "//127.0.0.1:" in sent.url or faults.append(sent.url))
-        yield tab
-        await browser.close()
-    assert faults == []
+    with page_browsing.chromium() as launched:
+        yield launched
+
+
+@pytest.fixture
+def page(browser):
+    """A tab in a new profile."""
+    import page_browsing
+
+    with page_browsing.profile(browser) as context:
+        yield context.new_page()
 
 
 @pytest.fixture

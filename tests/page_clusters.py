@@ -5,7 +5,7 @@ from resledger.schemas import WorkerDeclared, from_json, micros
 from support import event
 
 # Its n6 has a short episode, and a large one much later.
-SIMULATION = "--workers 8 --minutes 120 --seed 3 --fault-rate 0.005".split()
+SIMULATION = ["--workers", "8", "--minutes", "120", "--seed", "3", "--fault-rate", "0.005"]
 SIMULATION += ["--fault", "missed-release", "--fault", "tick-while-frozen"]
 START = micros("2026-01-01T00:00:00Z") // 1_000_000
 MARKUP = '<img src=x onerror=alert(1)>&#/?"+%2F'

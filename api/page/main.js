@@ -63,7 +63,8 @@ function Content({ address }) {
   if (error) return html`<${Problem} title="The page failed">${String(error)}.<//>`;
   if (!View) return html`<${Problem} title="No such view">The address names no view.<//>`;
   if (badTime)
-    return html`<${Problem} title="No such time">Write "${badTime}" in the address like 2026-09-15T09:00:00Z.<//>`;
+    return html`<${Problem} title="No such time">
+      Write "${badTime}" in the address like 2026-09-15T09:00:00Z.<//>`;
   return html`<${View} address=${address} />`;
 }
 
@@ -81,7 +82,8 @@ function Search() {
 function Menu({ current }) {
   const link = ([name, label, View]) =>
     html`<a href=${to(name)} aria-current=${View === current ? "page" : null}>${label}</a>`;
-  return html`<nav aria-label="Views">${MENU.map((group) => html`<div>${group.map(link)}</div>`)}</nav>`;
+  const groups = MENU.map((group) => html`<div>${group.map(link)}</div>`);
+  return html`<nav aria-label="Views">${groups}</nav>`;
 }
 
 function focusHeading() {

@@ -12,8 +12,8 @@ export function Heading({ title, children }) {
   return html`<div class="heading"><h1 tabindex="-1">${title}</h1>${children}</div>`;
 }
 
-export function Section({ title, children }) {
-  return html`<section><h2>${title}</h2>${children}</section>`;
+export function Section({ title, when = true, children }) {
+  return when ? html`<section><h2>${title}</h2>${children}</section>` : null;
 }
 
 // Calls its child with the answer's data. `keeps` shows the previous data while new data loads.
@@ -35,18 +35,18 @@ export function StatusBadge({ status }) {
   return html`<${Badge} tone=${tones[status]}>${status}<//>`;
 }
 
-// Links that each set one parameter of the address, given as [value, label].
+// Links that each set the address's parameter `name` to one of the options.
 export function Choices({ label, name, options, current, clears }) {
-  const link = ([value, text = value]) =>
+  if (options.length < 2) return null;
+  const link = (value) =>
     html`<a key=${value} href=${amended({ ...clears, [name]: value })}
-      aria-current=${value === current}>${text}</a>`;
+      aria-current=${value === current}>${value}</a>`;
   return html`<div class="choices" role="group" aria-label=${label}>${options.map(link)}</div>`;
 }
 
-export function ResourceChoices({ resources, current, clears }) {
-  if (resources.length < 2) return null;
-  return html`<${Choices} label="Resource" name="resource" current=${current} clears=${clears}
-    options=${resources.map((name) => [name])} />`;
+export function ResourceChoices({ resources, current }) {
+  return html`<${Choices} label="Resource" name="resource" options=${resources}
+    current=${current} />`;
 }
 
 export function Bar({ share, tone = "" }) {

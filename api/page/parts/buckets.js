@@ -17,7 +17,8 @@ const BUCKETS = new Map([
 
 export function BucketSelect() {
   const options = [["", "automatic"], ...[...BUCKETS.keys()].map((one) => [one])];
-  return html`<${Select} label="A bar for each" name="bucket" options=${options} value=${here().bucket ?? ""} />`;
+  return html`<${Select} label="A bar for each" name="bucket" options=${options}
+    value=${here().bucket ?? ""} />`;
 }
 
 // Unless a bucket is given, it is chosen by how many days have data.

@@ -53,12 +53,15 @@ export function Chart({ label, range, panels, stops, readout, start = Infinity }
       hasTimes=${place === panels.length - 1} />`;
 
   return html`<div class="chart">
-    <dl class="readout">${terms.map(([term, text]) => html`<div><dt>${term}</dt><dd>${text}</dd></div>`)}</dl>
+    <dl class="readout">
+      ${terms.map(([term, text]) => html`<div><dt>${term}</dt><dd>${text}</dd></div>`)}
+    </dl>
     <div role="slider" tabindex="0" aria-label=${label} onKeyDown=${move} aria-valuemin="0"
       aria-valuemax=${Math.max(0, stops.length - 1)} aria-valuenow=${Math.max(0, index)}
       aria-valuetext=${terms.map((pair) => pair.join(" ")).join(", ")}>${panels.map(plot)}</div>
     <div class="tools">
-      ${button("Earlier", middle - length / 2, length)}${button("Later", middle + length / 2, length)}
+      ${button("Earlier", middle - length / 2, length)}
+      ${button("Later", middle + length / 2, length)}
       ${button("Zoom in", picked === undefined ? middle : (stops[index] ?? middle), length / 3)}
       ${button("Zoom out", middle, length * 3)}
       <span class="quiet wide-only">Drag to zoom. The arrow keys move the readout.</span>

@@ -26,7 +26,7 @@ export function faultsOfAudit({ faults, episodes }) {
   }));
 }
 
-// The `drift` table has no faults, so episodes that began and ended together for one cause stand in.
+// The `drift` table has no faults. Episodes that began and ended together, for one cause, stand in.
 export function faultsOfTable(episodes) {
   const alike = Map.groupBy(episodes, (one) =>
     JSON.stringify([one.worker, one.first_seen, one.resolved_at, one.cause]),
@@ -120,7 +120,7 @@ export function Faults({ shows, at, ...list }) {
 
 export function Caveats({ audit }) {
   const short = audit.short_of_evidence;
-  const replay = `resledger audit, given the log itself, may name more causes on ${short.join(", ")}.`;
+  const replay = `An audit of the log itself may name more causes on ${short.join(", ")}.`;
   return [...audit.caveats, ...(short.length ? [replay] : [])].map(
     (one) => html`<p class="notice">${one}</p>`,
   );

@@ -164,6 +164,7 @@ export function FigureChart({
   ];
   return html`
     <${Chart} label="Figures of ${resource}" range=${range} start=${start} readout=${readout}
-      panels=${reports.length ? [levels, differences] : [levels]} stops=${stops.map((row) => row.from)} />
+      panels=${reports.length ? [levels, differences] : [levels]}
+        stops=${stops.map((row) => row.from)} />
     <${Legend} entries=${legend.filter(Boolean)} />`;
 }

@@ -30,10 +30,11 @@ function useValue(value) {
 
 export function Field({ label, name, suggestions, value = here()[name] ?? "", ...attributes }) {
   const id = useId();
+  const options = suggestions?.map((one) => html`<option value=${one} />`);
   return html`<label>${label}
     <input ref=${useValue(value)} name=${name} list=${suggestions && id} autocomplete="off"
       autocapitalize="off" ...${attributes} />
-    ${suggestions && html`<datalist id=${id}>${suggestions.map((one) => html`<option value=${one} />`)}</datalist>`}
+    ${options && html`<datalist id=${id}>${options}</datalist>`}
   </label>`;
 }
 
@@ -44,7 +45,8 @@ export function TimeField({ label, name }) {
 }
 
 export function AsOf() {
-  return html`<${Form} label="Moment" action="Go"><${TimeField} label="As of (UTC)" name="at" /><//>`;
+  return html`<${Form} label="Moment" action="Go"><${TimeField} label="As of (UTC)"
+    name="at" /><//>`;
 }
 
 // `options` are [value, label].

@@ -29,21 +29,19 @@ export function Freshness() {
       ? "No events yet"
       : "Connecting";
   const tone = reason ? "bad" : newest && age <= QUIET_SECONDS ? "good" : "warn";
-  return html`<span class="freshness ${tone}" title=${newest && `${time(newest)} UTC`}>${text}</span>`;
+  return html`<span class="freshness ${tone}" title=${time(newest)}>${text}</span>`;
 }
 
-// None of these sentences counts seconds, or a screen reader would never stop.
+// No sentence counts the seconds, or a screen reader would never stop.
 function warning({ clock, newest, reason, age }) {
-  if (reason) {
-    const last = newest ? ` The newest event known is of ${time(newest)} UTC.` : "";
-    return `Not up to date: ${reason.replace(/\.$/, "")}.${last}`;
-  }
-  if (age > QUIET_SECONDS)
-    return `No event since ${time(newest)} UTC, so the figures are of then. If the cluster is running, check its bridge or producer.`;
+  const last = newest ? `The newest event is of ${time(newest)} UTC.` : "";
+  if (reason) return `Not up to date: ${reason.replace(/\.$/, "")}. ${last}`;
+  if (age > QUIET_SECONDS) return `${last} If the cluster is running, check its bridge.`;
   if (!clock?.silent_workers) return null;
-  const partitions = Object.keys(clock.silent_partitions);
-  const where = partitions.length ? `, among them all of partition ${partitions.join(", ")}` : "";
-  return `Nothing has come from ${count(clock.silent_workers, "worker")} for over 5 minutes${where}.`;
+  const partitions = Object.keys(clock.silent_partitions).join(", ");
+  const silent = count(clock.silent_workers, "worker");
+  const among = partitions && `, among them all of the partition ${partitions}`;
+  return `Nothing has come for over 5 minutes from ${silent}${among}.`;
 }
 
 export function Warnings({ isTimeless }) {
@@ -51,7 +49,11 @@ export function Warnings({ isTimeless }) {
   const { at } = here();
   const isPast = at && !isTimeless;
   const text = isPast && !freshness.reason ? null : warning(freshness);
+  const past = html`<p class="banner past">This is the cluster as of ${time(at)} UTC.${" "}
+    <a href=${amended({ at: null })}>Back to now</a></p>`;
   return html`
-    <div role="alert">${text && html`<p class="banner ${freshness.reason ? "stale" : ""}">${text}</p>`}</div>
-    ${isPast && html`<p class="banner past">This is the cluster as of ${time(at)} UTC. <a href=${amended({ at: null })}>Back to now</a></p>`}`;
+    <div role="alert">
+      ${text && html`<p class="banner ${freshness.reason ? "stale" : ""}">${text}</p>`}
+    </div>
+    ${isPast && past}`;
 }

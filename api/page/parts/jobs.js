@@ -32,5 +32,6 @@ export function JobList({ ofWorker, ...list }) {
 
 export function RunList({ ofWorker, ...list }) {
   return html`<${List} name="runs" columns=${without(RUNS, ofWorker)} order="-Started"
-    none="No runs in this period." rowKey=${(row) => [row.worker, row.job, row.started_at, row.source]} ...${list} />`;
+    none="No runs in this period."
+      rowKey=${(row) => [row.worker, row.job, row.started_at, row.source]} ...${list} />`;
 }

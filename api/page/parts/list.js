@@ -1,7 +1,7 @@
 // A list that can be filtered, sorted and read to its end. Its settings are in the address.
 //
-// A column is {title, value, text, cell, kind}. `value(row)` is what it sorts by. `text(value, row)`
-// is what the filter searches, and is shown unless there is a `cell(value, row)`.
+// A column is {title, value, text, cell, kind}. It sorts by `value(row)`. The filter searches
+// `text(value, row)`, which is also what is shown unless there is a `cell(value, row)`.
 
 import { adjust, here } from "../data/address.js";
 import { byName, bySize, count } from "../data/amounts.js";
@@ -74,7 +74,8 @@ export function List({
   const page = Math.max(1, Math.min(pages, Number.parseInt(address[`${id}.page`], 10) || usual));
   const first = (page - 1) * size;
   const turn = (text, target) =>
-    html`<button type="button" aria-disabled=${target === page} onClick=${() => set("page", target)}>
+    html`<button type="button" aria-disabled=${target === page}
+      onClick=${() => set("page", target)}>
       ${text}</button>`;
 
   function heading({ title, kind }) {
@@ -87,7 +88,8 @@ export function List({
   }
 
   const line = (row, index) =>
-    html`<tr key=${rowKey ? JSON.stringify(rowKey(row)) : index} class=${marked?.(row) ? "marked" : null}>
+    html`<tr key=${rowKey ? JSON.stringify(rowKey(row)) : index}
+      class=${marked?.(row) ? "marked" : null}>
       ${columns.map((column) => html`<td class=${column.kind}>${cellOf(column, row)}</td>`)}
     </tr>`;
 
@@ -108,8 +110,8 @@ export function List({
       }
       ${
         csv &&
-        html`<${Download} path=${csv[0]} parameters=${{ ...csv[1], format: "csv" }} name="${id}.csv">
-          ${filter ? "CSV, unfiltered" : "CSV"}<//>`
+        html`<${Download} path=${csv[0]} parameters=${{ ...csv[1], format: "csv" }}
+          name="${id}.csv">${filter ? "CSV, unfiltered" : "CSV"}<//>`
       }
     </div>
     <div class="rows" role="region" aria-label=${name} tabindex="0">

@@ -151,13 +151,16 @@ export function ClusterMap({ pools, resource, drifting }) {
   return html`
     <${Legend} entries=${legend} />
     <div class="map">
-      <a ref=${link} href=${to("", { worker: pools[index].worker })} onKeyDown=${move} draggable=${false}
+      <a ref=${link} href=${to("", { worker: pools[index].worker })} onKeyDown=${move}
+        draggable=${false}
         onFocus=${() => choose((chosen) => chosen ?? pools[0].worker)}
         aria-label="Map, moved through by the arrow keys. ${told}">
         <canvas ref=${canvas} style=${{ height: `${grid.height}px` }} onPointerMove=${point}
-          onPointerDown=${point} onClick=${(event) => point(event) || event.preventDefault()}></canvas>
+          onPointerDown=${point}
+            onClick=${(event) => point(event) || event.preventDefault()}></canvas>
         <span class="ring" style=${{ left, top, width: across, height: down }}></span>
       </a>
-      <p class="pointed">${name ? told : html`<span class="quiet">Point at a worker, or use the arrow keys.</span>`}</p>
+      <p class="pointed ${name ? "" : "quiet"}">
+        ${name ? told : "Point at a worker, or use the arrow keys."}</p>
     </div>`;
 }

@@ -41,19 +41,21 @@ export function showPeriod(since, until) {
 }
 
 export function describe({ since, until }) {
-  return `${since ? `From ${time(since)}` : "From the start"} ${until ? `until ${time(until)}` : "on"}`;
+  return `From ${time(since) ?? "the start"} ${until ? `until ${time(until)}` : "on"}`;
 }
 
 export function Period({ usual, children }) {
   const { since, until, last = usual } = here();
   const [isOpened, open] = useState(false);
   const isOpen = isOpened || Boolean(since || until);
-  const options = [...[...LENGTHS.keys()].map((one) => [one]), ["all", "All"]];
+  const toggle = html`<button aria-expanded=${isOpen} onClick=${() => open(!isOpen)}>
+    Other period</button>`;
+  const options = [...LENGTHS.keys(), "all"];
   return html`<div class="period">
     ${children}
     <${Choices} label="Period before the newest event" name="last" options=${options}
       current=${since || until ? null : last} clears=${{ since: null, until: null }} />
-    ${!since && !until && html`<button aria-expanded=${isOpen} onClick=${() => open(!isOpen)}>Other period</button>`}
+    ${!since && !until && toggle}
     ${
       isOpen &&
       html`<${Form} label="Period" action="Set" clears=${{ last: null }}>

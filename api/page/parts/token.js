@@ -24,5 +24,7 @@ export function TokenForm() {
       </label>
       <button>Open</button>
     </form>
-    <div role="alert">${isRefused && html`<p class="notice">That token is wrong.${hint}</p>`}</div>`;
+    <div role="alert">
+      ${isRefused && html`<p class="notice">That token is wrong.${hint}</p>`}
+    </div>`;
 }

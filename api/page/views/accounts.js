@@ -24,7 +24,9 @@ export function Accounts({ address: { at } }) {
   return html`
     <${Heading} title="Accounts"><${AsOf} /><//>
     <${Answered} answer=${useTable("accounts")}>${(rows) =>
-      html`<${List} name="accounts" rows=${rows} columns=${columnsOf(rows)} rowKey=${(row) => row.account}
+      html`<${List} name="accounts" rows=${rows} columns=${columnsOf(rows)}
+        rowKey=${(row) => row.account}
         csv=${["tables/accounts", { at }]} />`}<//>
-    <p class="quiet">An account's capacity, and what is free, are those of the partitions that admit it.</p>`;
+    <p class="quiet">An account's capacity, and what is free, are those of the partitions that admit
+      it.</p>`;
 }

@@ -52,11 +52,14 @@ function show({ period, asked, rows }) {
     hoursOf("Unmeasured", "unmeasured_seconds"),
   ];
   return html`
-    <p class="quiet">${describe(period)}. What was reserved beyond the peak was unneeded. Runs with no sample are unmeasured.</p>
-    ${rows.length === top && html`<p class="notice">These are the ${count(top)} worst. A filter or a shorter period shows others.</p>`}
-    <${Worst} rows=${rows.filter((row) => row.reserved_seconds > 0).slice(0, BARS)} by=${by} resource=${resource} />
+    <p class="quiet">${describe(period)}. What was reserved beyond the peak was unneeded. Runs with
+      no sample are unmeasured.</p>
+    ${rows.length === top && html`<p class="notice">These are only the ${count(top)} worst.</p>`}
+    <${Worst} rows=${rows.filter((row) => row.reserved_seconds > 0).slice(0, BARS)} by=${by}
+      resource=${resource} />
     <${List} name="efficiency" rows=${rows} columns=${columns} csv=${["efficiency", asked]}
-      rowKey=${(row) => [row[by], row.worker]} none="No job reserved ${resource} in this period." />`;
+      rowKey=${(row) => [row[by], row.worker]}
+        none="No job reserved ${resource} in this period." />`;
 }
 
 function Worst({ rows, by, resource }) {
@@ -67,12 +70,17 @@ function Worst({ rows, by, resource }) {
   const bar = (row) => html`
     <dt>${row.alias ?? row[by] ?? `No ${by}`}</dt>
     <dd>
-      <span class="nested">${part("idle", row.reserved_seconds)}${part("held", row.peak_seconds)}${part("full", row.used_seconds)}</span>
+      <span class="nested">
+        ${part("idle", row.reserved_seconds)}
+        ${part("peak", row.peak_seconds)}
+        ${part("full", row.used_seconds)}
+      </span>
       <span>${percent(row.peak_share)} of ${hours(resource, row.reserved_seconds)}</span>
     </dd>`;
   return html`<div class="card">
-    <span class="quiet">The most unneeded: the peak's share of the reserved ${hoursUnit(resource)}</span>
+    <span class="quiet">The most unneeded: the peak's share of the
+      reserved ${hoursUnit(resource)}</span>
     <dl class="bars">${rows.map(bar)}</dl>
-    <${Legend} entries=${[["idle", "Reserved"], ["held", "Peak"], ["full", "Mean"]]} />
+    <${Legend} entries=${[["idle", "Reserved"], ["peak", "Peak"], ["full", "Mean"]]} />
   </div>`;
 }

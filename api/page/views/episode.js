@@ -22,26 +22,23 @@ const CANDIDATES = [
   column.text("Event", (row) => eventText(row.event)),
 ];
 
+export function isChosen({ first_seen, resource, basis }, address) {
+  return first_seen === address.episode && resource === address.resource && basis === address.basis;
+}
+
 // Its child, the chart, goes between the sentence and the details. With no episode it is all.
-export function Episode({
-  address: { worker, resource, basis, episode: first_seen },
-  episode,
-  children,
-}) {
+export function Episode({ address, episode, children }) {
+  const { worker, resource, basis, episode: first_seen } = address;
   const asked = { worker, resource, basis, first_seen };
   const load = (signal) => get("explain", asked, signal);
   // It takes a replay, so it is asked again only for a new step or an end.
-  const answer = useAnswer(first_seen && load, [
-    asked,
-    episode?.steps.at(-1)?.at,
-    episode?.resolved_at,
-  ]);
+  const progress = [episode?.steps.at(-1)?.at, episode?.resolved_at];
+  const answer = useAnswer(first_seen && load, [asked, progress]);
   const told = answer.data ?? answer.previous;
-  const isThis =
-    told?.episode &&
-    ["first_seen", "resource", "basis"].every((name) => told.episode[name] === asked[name]);
+  const isThis = told?.episode && isChosen(told.episode, address);
   const summary = (data) =>
-    html`<${Summary} episode=${episode ?? data.episode} sentence=${data.sentence} asked=${asked} />`;
+    html`<${Summary} episode=${episode ?? data.episode} sentence=${data.sentence}
+      asked=${asked} />`;
   return html`
     ${first_seen && html`<${Answered} answer=${answer} keeps=${isThis}>${summary}<//>`}
     ${children}
@@ -49,21 +46,25 @@ export function Episode({
 }
 
 function Summary({ episode, sentence, asked }) {
-  const { worker, resource, peak, first_seen, resolved_at, reports } = episode;
-  const ending = episode.worker_removed
-    ? "when the worker was removed"
-    : "when the figures agreed again";
+  const { worker, resource, peak, first_seen, resolved_at, reports, steps } = episode;
+  const ending = episode.worker_removed ? "the worker was removed" : "the figures agreed again";
+  const extent = [
+    `for ${duration(lasted(episode))}, in ${count(reports, "report")},`,
+    `from ${time(first_seen)} UTC`,
+    resolved_at ? `until ${ending} at ${time(resolved_at)}` : "on",
+  ];
+  const before = to("", { worker, resource, at: steps[0]?.since ?? first_seen });
   return html`<div class="card story">
     <p class="sentence">${sentence}</p>
-    <p><${State} fault=${{ ...episode, episodes: [episode] }} /> Off by up to <b>${resource} ${signed(resource, peak)}</b> for
-      ${" "}${duration(lasted(episode))}, in ${count(reports, "report")}, from ${time(first_seen)} UTC
-      ${resolved_at ? ` until ${time(resolved_at)}, ${ending}.` : "."}</p>
+    <p><${State} fault=${{ ...episode, episodes: [episode] }} /> Off by up
+      to <b>${resource} ${signed(resource, peak)}</b> ${extent.join(" ")}.</p>
     <div class="tools">
-      <${Download} path="export" parameters=${asked} name="bug-report.jsonl">Export for a bug report<//>
-      <a href=${to("", { worker, resource, at: episode.steps[0]?.since ?? first_seen })}>The worker just before</a>
+      <${Download} path="export" parameters=${asked} name="bug-report.jsonl">
+        Export for a bug report<//>
+      <a href=${before}>The worker just before</a>
       <a href=${amended({ episode: null })}>Close the episode</a>
+      <span class="quiet">The export holds job ids, accounts and users.</span>
     </div>
-    <p class="quiet">The export holds job ids, and the accounts and users of the jobs in this stretch.</p>
   </div>`;
 }
 
@@ -81,21 +82,23 @@ function Details({ episode, steps: sentences, timeline, cut_short }) {
     jobs("Jobs to blame", "jobs"),
     jobs("Suspects", "suspects"),
   ];
+  const inWords = html`<details><summary>The steps in words</summary>
+    <ol>${sentences.map((one) => html`<li>${one}</li>`)}</ol></details>`;
+  const someOf = `These are the first of ${count(candidates)} mistakes that fit the amounts.`;
   return html`
     <${Section} title="Steps">
       <${List} name="steps" rows=${steps} columns=${stepColumns} size=${10} />
-      ${
-        sentences.length > 1 &&
-        html`<details><summary>The steps in words</summary><ol>${sentences.map((one) => html`<li>${one}</li>`)}</ol></details>`
-      }
+      ${sentences.length > 1 && inWords}
     <//>
     <${Section} title="Candidates">
-      ${candidates > explanations.length && html`<p class="quiet">${count(candidates)} mistakes fit the amounts. These are the first ${explanations.length}.</p>`}
-      <${List} name="candidates" rows=${explanations} columns=${CANDIDATES} size=${10} none="No known mistake fits the amounts." />
+      ${candidates > explanations.length && html`<p class="quiet">${someOf}</p>`}
+      <${List} name="candidates" rows=${explanations} columns=${CANDIDATES} size=${10}
+        none="No known mistake fits the amounts." />
     <//>
     <${Section} title="Event by event">
-      ${cut_short && html`<p class="notice">These are the first ${count(timeline.length)} events. The export has them all.</p>`}
-      <${List} name="events" rows=${timeline} columns=${timelineColumns(episode)} size=${25} rowKey=${(row) => row.offset} marked=${isSuspected} opensAt=${isSuspected} />
+      ${cut_short && html`<p class="notice">The later events are only in the export.</p>`}
+      <${List} name="events" rows=${timeline} columns=${timelineColumns(episode)} size=${25}
+        rowKey=${(row) => row.offset} marked=${isSuspected} opensAt=${isSuspected} />
     <//>`;
 }
 
@@ -140,7 +143,7 @@ function samplesOf(usage, job) {
     sample !== null && sample >= 0 && sample <= Number.MAX_SAFE_INTEGER
       ? amount(name, sample)
       : "not measured";
-  if (job && sampled.length)
-    return `job ${job}: ${sampled.map(([name, samples]) => `${name} ${show(name, samples[job])}`).join(", ")}`;
+  const texts = sampled.map(([name, samples]) => `${name} ${show(name, samples[job])}`);
+  if (job && texts.length) return `job ${job}: ${texts.join(", ")}`;
   return count(Object.values(usage).flatMap(Object.keys).length, "sample");
 }

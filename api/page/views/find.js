@@ -39,8 +39,9 @@ export function Find({ address: { name: text = "" } }) {
       (some, place) => some.length === MOST_NAMES && KINDS[place] !== "worker",
     );
     return html`
-      ${isCut && html`<p class="notice">Only the first 1,000 names of each kind are here. Type more of the name.</p>`}
-      <${List} name="names" rows=${exactFirst(rows, "name")} columns=${NAMES} size=${25} none="None has that in its name." />`;
+      ${isCut && html`<p class="notice">Some kinds have over 1,000. Type more of the name.</p>`}
+      <${List} name="names" rows=${exactFirst(rows, "name")} columns=${NAMES} size=${25}
+        none="None has that in its name." />`;
   }
 
   return html`

@@ -7,17 +7,16 @@ import { AsOf } from "../parts/form.js";
 import { html } from "../ui.js";
 
 export function Findings({ address: { at } }) {
-  const [open, resolved] = [useTable("findings"), useTable("resolved_findings", at ? null : {})];
+  const open = useTable("findings");
+  const resolved = useTable("resolved_findings", at ? null : {});
+  const showOpen = (rows) =>
+    html`<${FindingList} rows=${rows} csv=${["tables/findings", { at }]} />`;
+  const showResolved = (rows) =>
+    html`<${FindingList} resolved rows=${rows} csv=${["tables/resolved_findings"]} />`;
   return html`
     <${Heading} title="Findings"><${AsOf} /><//>
-    <${Section} title="Open">
-      <${Answered} answer=${open}>${(rows) => html`<${FindingList} rows=${rows} csv=${["tables/findings", { at }]} />`}<//>
-    <//>
-    ${
-      !at &&
-      html`<${Section} title="Resolved lately">
-        <${Answered} answer=${resolved}>${(rows) =>
-          html`<${FindingList} resolved rows=${rows} csv=${["tables/resolved_findings"]} />`}<//>
-      <//>`
-    }`;
+    <${Section} title="Open"><${Answered} answer=${open}>${showOpen}<//><//>
+    <${Section} title="Resolved lately" when=${!at}>
+      <${Answered} answer=${resolved}>${showResolved}<//>
+    <//>`;
 }

@@ -25,19 +25,25 @@ export function Fit({ address: { account, partition, need, minutes } }) {
   const isAsked = account && partition && need;
   const answer = useAnswer(isAsked && ((signal) => getRows("fit", asked, signal)), asked, 5);
   const show = (rows) => html`
-    <p><b>${count(rows.filter((row) => row.fits).length)} of ${count(rows.length, "worker")}</b> could take it now.</p>
-    <${List} name="workers" rows=${rows} columns=${COLUMNS} order="-Fits" rowKey=${(row) => row.worker} csv=${["fit", asked]} />`;
+    <p><b>${count(rows.filter((row) => row.fits).length)} of ${count(rows.length, "worker")}</b>
+      ${" "}could take it now.</p>
+    <${List} name="workers" rows=${rows} columns=${COLUMNS} order="-Fits"
+      rowKey=${(row) => row.worker} csv=${["fit", asked]} />`;
   return html`
     <${Heading} title="Fit" />
     <${Form} label="Request" action="Check">
-      <${Field} label="Account" name="account" required suggestions=${useNames("accounts", "account")} />
-      <${Field} label="Partition" name="partition" required suggestions=${useNames("partitions", "partition")} />
+      <${Field} label="Account" name="account" required
+        suggestions=${useNames("accounts", "account")} />
+      <${Field} label="Partition" name="partition" required
+        suggestions=${useNames("partitions", "partition")} />
       <${Field} label="Needs" name="need" required placeholder="cpu=8,mem=16G" />
-      <${Field} label="Time limit in minutes" name="minutes" type="number" min="1" placeholder="default" />
+      <${Field} label="Time limit in minutes" name="minutes" type="number" min="1"
+        placeholder="default" />
     <//>
     ${
       isAsked
         ? html`<${Answered} answer=${answer}>${show}<//>`
-        : html`<p class="quiet">Say what a job needs on one worker, to see which workers could take it and why the others could not.</p>`
+        : html`<p class="quiet">Say what a job needs on one worker, to see which workers could take
+          it and why the others could not.</p>`
     }`;
 }

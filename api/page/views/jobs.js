@@ -20,11 +20,16 @@ export function Jobs({ address }) {
   const title = Object.entries(where).map(
     ([name, value]) => `${name === "hosts" ? "workers" : name} ${value}`,
   );
+  const links = html`<p class="links">
+    <a href=${to("usage", where)}>Their usage</a>
+    <a href=${to("efficiency", where)}>Their efficiency</a>
+  </p>`;
+  const isWanted = isFiltered || address.all;
   return html`
     <${Heading} title=${isFiltered ? `Jobs: ${title.join(", ")}` : "Jobs"}><${AsOf} /><//>
     <${Form} label="Which jobs" clears=${{ worker: null }}><${Filters} names=${FILTERS} /><//>
-    ${isFiltered && !where.worker && html`<p class="links"><a href=${to("usage", where)}>Their usage</a> <a href=${to("efficiency", where)}>Their efficiency</a></p>`}
-    ${!job && html`<${Running} where=${labels} isWanted=${isFiltered || address.all} at=${address.at} />`}
+    ${isFiltered && !where.worker && links}
+    ${!job && html`<${Running} where=${labels} isWanted=${isWanted} at=${address.at} />`}
     ${isFiltered && html`<${Runs} where=${where} usual=${job ? "all" : "24h"} />`}`;
 }
 
@@ -33,12 +38,12 @@ function Running({ where, isWanted, at }) {
   const total = pools?.reduce((sum, pool) => sum + (pool.kind === "machine" ? pool.jobs : 0), 0);
   const asked = { ...where, kind: "machine" };
   const jobs = useTable("jobs", isWanted || total <= MOST_UNASKED ? asked : null);
+  const show = (rows) =>
+    html`<${JobList} rows=${rows} size=${25} csv=${["tables/jobs", { ...asked, at }]} />`;
+  const offer = html`<p>${count(total)} are running. Name some above,
+    or <a href=${amended({ all: "yes" })}>list them all</a>.</p>`;
   return html`<${Section} title="Running">
-    ${
-      !isWanted && total > MOST_UNASKED
-        ? html`<p>${count(total)} are running. Name some above, or <a href=${amended({ all: "yes" })}>list them all</a>.</p>`
-        : html`<${Answered} answer=${jobs}>${(rows) => html`<${JobList} rows=${rows} size=${25} csv=${["tables/jobs", { ...asked, at }]} />`}<//>`
-    }
+    ${!isWanted && total > MOST_UNASKED ? offer : html`<${Answered} answer=${jobs}>${show}<//>`}
   <//>`;
 }
 

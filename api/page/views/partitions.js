@@ -32,7 +32,9 @@ export function Partitions({ address: { at } }) {
   return html`
     <${Heading} title="Partitions"><${AsOf} /><//>
     <${Answered} answer=${useTable("partitions")}>${(rows) =>
-      html`<${List} name="partitions" rows=${rows} columns=${columnsOf(rows)} rowKey=${(row) => row.partition}
+      html`<${List} name="partitions" rows=${rows} columns=${columnsOf(rows)}
+        rowKey=${(row) => row.partition}
         csv=${["tables/partitions", { at }]} />`}<//>
-    <p class="quiet">Only workers that are OK have anything free. An unknown worker is one that the partition names and the log has not seen.</p>`;
+    <p class="quiet">Only workers that are OK have anything free. An unknown worker is one that the
+      partition names and the log has not seen.</p>`;
 }

@@ -61,9 +61,13 @@ export function Usage({ address }) {
       ...(isEstimated ? [hoursOf("Estimated", "estimated_seconds", resource)] : []),
     ];
     return html`
-      <div class="tools"><${ResourceChoices} resources=${resources} current=${resource} /><span class="quiet">${describe(period)}.</span></div>
+      <div class="tools">
+        <${ResourceChoices} resources=${resources} current=${resource} />
+        <span class="quiet">${describe(period)}.</span>
+      </div>
       ${chart && html`<${UsageChart} resource=${resource} ...${chart} />`}
-      <${List} key=${resource} name="usage" rows=${rows} columns=${columns} order="-Reserved ${hoursUnit(resource)}" csv=${["usage", asked]}
+      <${List} key=${resource} name="usage" rows=${rows} columns=${columns}
+        order="-Reserved ${hoursUnit(resource)}" csv=${["usage", asked]}
         rowKey=${(row) => asked.by.map((name) => row[name])} none="No job ran in this period." />`;
   }
 
@@ -72,7 +76,9 @@ export function Usage({ address }) {
     <${Heading} title="Usage" />
     <${Period} usual=${USUAL} />
     <${Form} label="Which usage">
-      <${Select} label="By" name="by" options=${GROUPS} value=${group} /><${BucketSelect} /><${Filters} names=${FILTERS} />
+      <${Select} label="By" name="by" options=${GROUPS} value=${group} />
+      <${BucketSelect} />
+      <${Filters} names=${FILTERS} />
     <//>
     <${Answered} answer=${answer} keeps>${show}<//>`;
 }
@@ -117,6 +123,8 @@ function UsageChart({ resource, bucket, starts, layers, rest }) {
     text: (start) => hours(resource, seconds.get(start) ?? 0),
   });
   const stack = layers.map(([name, seconds], place) => layer(name, `series-${place + 1}`, seconds));
-  return html`<${StackedBars} title="Reserved ${hoursUnit(resource)} in each ${bucket}" bucket=${bucket} starts=${starts}
-    layers=${rest ? [...stack, layer("All others", "closed", rest)] : stack} tick=${(value) => count(value)} />`;
+  return html`<${StackedBars} title="Reserved ${hoursUnit(resource)} in each ${bucket}"
+    bucket=${bucket} starts=${starts}
+    layers=${rest ? [...stack, layer("All others", "closed", rest)] : stack}
+      tick=${(value) => count(value)} />`;
 }

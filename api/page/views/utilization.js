@@ -47,9 +47,13 @@ export function Utilization({ address }) {
       }),
     ];
     return html`
-      <div class="tools"><${ResourceChoices} resources=${resources} current=${resource} /><span class="quiet">${describe(period)}.</span></div>
+      <div class="tools">
+        <${ResourceChoices} resources=${resources} current=${resource} />
+        <span class="quiet">${describe(period)}.</span>
+      </div>
       <${Shares} resource=${resource} ...${chart} />
-      <${List} key=${resource} name="utilization" rows=${rows} columns=${columns} csv=${["utilization", asked]}
+      <${List} key=${resource} name="utilization" rows=${rows} columns=${columns}
+        csv=${["utilization", asked]}
         none="No worker offered capacity in this period." />`;
   }
 
@@ -58,7 +62,9 @@ export function Utilization({ address }) {
     <${Heading} title="Utilization" />
     <${Period} usual=${USUAL} />
     <${Form} label="Which capacity">
-      <${Select} label="By" name="by" options=${GROUPS} value=${by} /><${BucketSelect} /><${Filters} names=${FILTERS} />
+      <${Select} label="By" name="by" options=${GROUPS} value=${by} />
+      <${BucketSelect} />
+      <${Filters} names=${FILTERS} />
     <//>
     <${Answered} answer=${answer} keeps>${show}<//>`;
 }
@@ -75,6 +81,7 @@ function Shares({ resource, bucket, rows }) {
         );
     return { name, look, value, text: (start) => percent(value(start)) };
   });
-  return html`<${StackedBars} title="Share of ${resource} in each ${bucket}" bucket=${bucket} starts=${[...buckets.keys()]}
+  return html`<${StackedBars} title="Share of ${resource} in each ${bucket}" bucket=${bucket}
+    starts=${[...buckets.keys()]}
     layers=${layers} high=${1} tick=${(share) => `${Math.round(100 * share)}%`} />`;
 }

@@ -15,15 +15,12 @@ const REMOVED = [
 ];
 
 export function Workers() {
-  const { data: removed } = useTable("removed", { kind: "machine" });
+  const { data: removed = [] } = useTable("removed", { kind: "machine" });
   return html`
     <${Heading} title="Workers"><${AsOf} /><//>
     <${PoolList} name="workers" kinds=${["machine"]} leading=${[column.worker]} order="Worker" />
-    ${
-      removed?.length > 0 &&
-      html`<${Section} title="Removed lately">
-        <${List} name="removed workers" rows=${removed} columns=${REMOVED} order="-Removed" size=${10}
-          rowKey=${(row) => row.worker} />
-      <//>`
-    }`;
+    <${Section} title="Removed lately" when=${removed.length}>
+      <${List} name="removed workers" rows=${removed} columns=${REMOVED} order="-Removed"
+        size=${10} rowKey=${(row) => row.worker} />
+    <//>`;
 }
