@@ -162,7 +162,7 @@ def saved(page, name):
 
 
 def ink(page, panel, colour):
-    """The (time, value) of a chart's pixels in that colour, and the (seconds, amount) of a pixel."""
+    """The (time, value) of each of a chart's pixels in that colour, and the size of a pixel."""
     points, *pixel = page.locator(".panel > div").nth(panel).evaluate(_INK, f"--{colour}")
     numbers = [float(one) for one in points.split(",") if one]
     return list(zip(numbers[::2], numbers[1::2])), pixel

@@ -10,10 +10,6 @@ from urllib.parse import quote
 
 import pytest
 from axe_playwright_python.sync_playwright import Axe
-from playwright.sync_api import expect
-
-from resledger.schemas import micros
-
 from page_browsing import (
     PHONE,
     button,
@@ -28,6 +24,10 @@ from page_browsing import (
     visit,
 )
 from page_clusters import FORMULA, MARKUP, SIMULATION, START, oddities
+from playwright.sync_api import expect
+
+from resledger.schemas import micros
+
 from support import RESLEDGER, Workers, ask, run
 
 EPISODE = "?worker=old1&resource=cpu&basis=charged&episode=2026-01-01T01:40:03Z"
@@ -254,7 +254,8 @@ def test_the_map_tells_idle_from_closed_and_from_having_none(page, url):
 
 
 def hours(seconds, unit=1):
-    return f"{Decimal(seconds) / 3600 / unit:,.2f}"
+    text = f"{Decimal(seconds) / 3600 / unit:,.2f}"
+    return "<0.01" if seconds and text == "0.00" else text
 
 
 def answer(command, url, *arguments):
@@ -308,7 +309,7 @@ def test_utilization_and_efficiency(page, url):
 def test_fit_partitions_accounts_changes_and_the_past(page, url):
     visit(page, url, "fit")
     for label, text in ("Account", "ml"), ("Partition", "gpu"), ("Needs", "gpu=two"):
-        page.get_by_label(label).fill(text)
+        page.get_by_label(label, exact=True).fill(text)
     page.keyboard.press("Enter")
     expect(page.get_by_role("status")).to_contain_text("'gpu=two' is not a need")
     page.get_by_label("Needs").fill("gpu=2")
