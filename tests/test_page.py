@@ -10,6 +10,10 @@ from urllib.parse import quote
 
 import pytest
 from axe_playwright_python.sync_playwright import Axe
+from playwright.sync_api import expect
+
+from resledger.schemas import micros
+
 from page_browsing import (
     PHONE,
     button,
@@ -24,10 +28,6 @@ from page_browsing import (
     visit,
 )
 from page_clusters import FORMULA, MARKUP, SIMULATION, START, oddities
-from playwright.sync_api import expect
-
-from resledger.schemas import micros
-
 from support import RESLEDGER, Workers, ask, run
 
 EPISODE = "?worker=old1&resource=cpu&basis=charged&episode=2026-01-01T01:40:03Z"

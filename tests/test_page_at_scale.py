@@ -6,12 +6,12 @@ import time
 from itertools import count
 
 import pytest
-from page_browsing import PHONE, button, cells, link, listed, publish, readout, settle, visit
-from page_clusters import leak, ten_thousand_workers
 from playwright.sync_api import expect
 
 from resledger.streams import BlockingProducer
 
+from page_browsing import PHONE, button, cells, link, listed, publish, readout, settle, visit
+from page_clusters import leak, ten_thousand_workers
 from support import Workers, event
 
 

@@ -5,13 +5,13 @@ import signal
 import time
 
 import confluent_kafka
-from page_browsing import button, link, listed, nginx, publish, saved, visit
-from page_clusters import leak
 from playwright.sync_api import expect
 
 from resledger.infra.kafka import LocalKafka
 
 from brokers import SMALL_BROKER, SMALL_JAVA, lasting_port
+from page_browsing import button, link, listed, nginx, publish, saved, visit
+from page_clusters import leak
 from support import event
 
 TOKEN = "a-token-that-is-long-enough"
