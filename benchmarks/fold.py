@@ -1,7 +1,8 @@
-"""Times a worker folding a backlog on real Kafka, beside its peers on the same topic.
+"""Times a stream worker folding a backlog on real Kafka, beside its peers on the same topic.
 
-The clock runs from the moment a process has its partitions until it has folded the last record.
-The run fails unless every contender ends with the same pools.
+Each contender starts at offset 0 with its durability on, and the clock runs for a fixed time from
+the moment that it has its partitions. So each folds as long a prefix as it can. Before that, all
+must end with the same pools on a small log of the same kind.
 """
 
 import asyncio
@@ -11,34 +12,36 @@ import os
 import statistics
 import subprocess
 import sys
+import sysconfig
 import time
-from functools import partial
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from zlib import crc32
 
+import aiohttp
 import click
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 from tabulate import tabulate
 
 from resledger.api import Client
 from resledger.infra.kafka import LocalKafka, fetch_jars
 from resledger.projections import POOLS
 from resledger.projections.fold.arithmetic import total
-from resledger.schemas import Rusage
 from resledger.schemas.position import TOPOLOGY
+from resledger.streams.log.address import parse_log
 from resledger.streams.log.kafka.topics import DEFAULT_PARTITIONS
-from resledger.streams.simulation.cluster import Workload, simulate
+from resledger.streams.log.open import open_log
 
-from rig import CALM, await_line, caught_up, fill, mebibytes, running, seconds_for, worker
+from rig import await_line, caught_up, fill, mebibytes, running, seconds_for, worker
+from workloads import WORKLOADS
 
 ROOT = Path(__file__).absolute().parent.parent
 PEERS = ROOT / "benchmarks" / "peers"
 PEERS_PYTHON = ROOT / "build" / "peers" / "bin" / "python"
-WORKLOADS = {
-    "1-sample": Workload(workers=2000, steps=100, jobs_per_worker=1, **CALM),
-    "32-samples": Workload(workers=10_000, steps=20, jobs_per_worker=32, **CALM),
-    "bursts": Workload(workers=1000, steps=40, burst_chance=0.5),
-}
+SMALL = {"workers": 100, "steps": 30}
+LONGEST_CHECK_SECONDS = 300
 
 
 def stopwatch(process):
@@ -53,36 +56,47 @@ def stopwatch(process):
     return stop
 
 
-async def ours(log, position, scratch, env=None):
-    if env and not Path(env["PYTHONPATH"]).exists():
-        raise click.ClickException("run `make build/plain`, or this would time the compiled fold")
+def count_records(position):
+    return sum(end for partition, end in position.items() if partition != TOPOLOGY)
+
+
+async def lag_of(url):
+    async with aiohttp.ClientSession() as session, session.get(f"{url}/metrics") as response:
+        families = text_string_to_metric_families(await response.text())
+    (lag,) = [one for one in families if one.name == "resledger_lag_records"]
+    return sum(sample.value for sample in lag.samples)
+
+
+async def ours(log, position, scratch, seconds):
+    """Records folded, the stopwatch's figures, and the pools if it reached the end."""
     seconds_for("reset", "--from", log)  # Or its checkpoints would leave nothing to fold.
-    with worker(log, env=env) as (process, url):
+    with worker(log, env={**os.environ, "XDG_STATE_HOME": scratch}) as (process, url):
         stop = stopwatch(process)
-        await caught_up(url, position)
-        measured = stop()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await caught_up(url, position)
+        lag, measured = await lag_of(url), stop()
+        if lag:
+            process.kill()  # No checkpoint is wanted.
+            return count_records(position) - round(lag), measured, None
         async with Client(url) as client:
-            return measured, {pool.worker: pool.in_use for pool in await client.rows(POOLS)}
+            pools = {pool.worker: pool.in_use for pool in await client.rows(POOLS)}
+        return count_records(position), measured, pools
 
 
 def peer(command):
-    async def run(log, position, scratch):
+    async def run(log, position, scratch, seconds):
         server, namespace = log.removeprefix("kafka://").split("/")
-        records = sum(end for partition, end in position.items() if partition != TOPOLOGY)
-        arguments = (
-            server,
-            f"{namespace}.events",
-            DEFAULT_PARTITIONS,
-            records,
-            ROOT / "schemas" / "avsc",
-        )
+        records = count_records(position)
+        arguments = server, f"{namespace}.events", DEFAULT_PARTITIONS, records, seconds
         with running([*command(scratch), *arguments], scratch) as process:
             await_line(process, "started")
             stop = stopwatch(process)
-            await_line(process, "done")
-            measured = stop()
+            folded, measured = int(await_line(process, "folded").split()[1]), stop()
+            if folded < records:
+                return folded, measured, None
             pools = json.loads(next(line for line in process.stdout if line.startswith("{")))
-        return measured, {name: total([in_use]) for name, in_use in pools.items()}
+        return folded, measured, {name: total([in_use]) for name, in_use in pools.items()}
 
     return run
 
@@ -90,61 +104,80 @@ def peer(command):
 def java(scratch):
     path = f"{fetch_jars(PEERS / 'pom.xml')}/*:{scratch}"
     subprocess.run(["javac", "-cp", path, "-d", scratch, PEERS / "OnKafkaStreams.java"], check=True)
-    return "java", "-cp", path, "-XX:+UseParallelGC", "OnKafkaStreams"
+    schemas = f"-Dschemas={ROOT / 'schemas' / 'avsc'}"
+    return "java", "-cp", path, "-XX:+UseParallelGC", schemas, "OnKafkaStreams"
 
 
+OUR_PACKAGES = f"RESLEDGER_PACKAGES={sysconfig.get_path('platlib')}"
 CONTENDERS = {
     "resledger": ours,
-    "uncompiled": partial(ours, env={**os.environ, "PYTHONPATH": str(ROOT / "build" / "plain")}),
+    "kafka-streams": peer(java),
+    "bytewax-bulk": peer(lambda _: ["env", OUR_PACKAGES, PEERS_PYTHON, PEERS / "on_bytewax.py"]),
     "bytewax": peer(lambda _: [PEERS_PYTHON, PEERS / "on_bytewax.py"]),
     "quix": peer(lambda _: [PEERS_PYTHON, PEERS / "on_quix.py"]),
-    "kafka-streams": peer(java),
     "stock-faust": peer(lambda _: [sys.executable, PEERS / "stock_faust.py"]),
 }
 
 
-async def measure(server, name, contenders, runs, seed, scratch):
-    log, traffic = f"kafka://{server}/{name}", list(simulate(WORKLOADS[name], seed))
-    position, events = await fill(log, traffic), len(traffic)
-    samples = sum(len(one.usage["mem"]) for one in traffic if isinstance(one, Rusage))
-    results, wanted = {contender: [] for contender in contenders}, None
-    for contender in contenders * runs:
-        measured, pools = await CONTENDERS[contender](log, position, scratch)
-        results[contender].append(measured)
-        if pools != (wanted := wanted or pools):
+async def published(server, name, traffic, seed):
+    """The log and its end. One that an earlier run left on this broker is used again."""
+    log = f"kafka://{server}/{name}-{crc32(repr((traffic, seed)).encode()):08x}"
+    async with open_log(parse_log(log), write=True) as opened:
+        ends = await opened.ends()
+    return log, ends if count_records(ends) else await fill(log, traffic.events(seed))
+
+
+async def run_once(contender, log, position, seconds):
+    with TemporaryDirectory() as scratch:
+        return await CONTENDERS[contender](log, position, scratch, seconds)
+
+
+async def check(server, name, contenders, seed):
+    log, position = await published(server, name, WORKLOADS[name].resized(**SMALL), seed)
+    *_, wanted = await run_once("resledger", log, position, LONGEST_CHECK_SECONDS)
+    for contender in [one for one in contenders if one != "resledger"]:
+        *_, pools = await run_once(contender, log, position, LONGEST_CHECK_SECONDS)
+        if not pools or pools != wanted:
             raise click.ClickException(f"{contender} ended with other pools on {name}")
-    rows = []
-    for contender, measured in results.items():
-        seconds, cpu, peak = map(statistics.median, zip(*measured, strict=True))
-        rows.append(
-            [
-                name,
-                contender,
-                events / seconds,
-                samples / seconds,
-                events / cpu,
-                samples / cpu,
-                peak,
-            ]
-        )
-    return rows
+
+
+async def measure(server, name, contenders, runs, seconds, seed):
+    await check(server, name, contenders, seed)
+    log, position = await published(server, name, WORKLOADS[name], seed)
+    results = {contender: [] for contender in contenders}
+    for contender in contenders * runs:
+        folded, (wall, cpu, peak), pools = await run_once(contender, log, position, seconds)
+        if pools:
+            raise click.ClickException(f"{contender} folded all of {name} in {wall:.0f} s")
+        results[contender].append((folded, wall, cpu, folded / wall, folded / cpu, peak))
+        click.echo(f"{name}, {contender}: {folded / cpu:,.0f} a CPU-second", err=True)
+    return [
+        [name, contender, *map(statistics.median, zip(*measured))]
+        for contender, measured in results.items()
+    ]
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
 @click.option(
     "--workload", "names", type=click.Choice(WORKLOADS), multiple=True, default=[*WORKLOADS]
 )
-@click.option("--skip", type=click.Choice([*CONTENDERS][1:]), multiple=True)
+@click.option(
+    "--contender", "contenders", type=click.Choice(CONTENDERS), multiple=True, default=[*CONTENDERS]
+)
 @click.option("--runs", default=3, help="The median is reported.")
+@click.option("--seconds", default=62, help="Of each run. Most contenders save every 30.")
 @click.option("--seed", default=0)
-def main(names, skip, runs, seed):
+@click.option("--kafka", metavar="HOST:PORT", help="A broker that keeps the logs between runs.")
+def main(names, contenders, runs, seconds, seed, kafka):
     logging.disable(logging.ERROR)
-    contenders = [contender for contender in CONTENDERS if contender not in skip]
-    headers = "Workload", "", "Events/s", "Samples/s", "Events/CPU-s", "Samples/CPU-s", "Peak MiB"
-    with TemporaryDirectory() as scratch, LocalKafka(Path(scratch)) as kafka:
+    headers = "Workload", "", "Events", "Seconds", "CPU-s", "Events/s", "Events/CPU-s", "Peak MiB"
+    with ExitStack() as stack:
+        if not kafka:
+            scratch = Path(stack.enter_context(TemporaryDirectory()))
+            kafka = stack.enter_context(LocalKafka(scratch)).server
         for name in names:
-            rows = asyncio.run(measure(kafka.server, name, contenders, runs, seed, scratch))
-            print(tabulate(rows, headers, "github", floatfmt=",.0f"), flush=True)
+            rows = asyncio.run(measure(kafka, name, contenders, runs, seconds, seed))
+            print(tabulate(rows, headers, "github", floatfmt=",.0f", intfmt=","), flush=True)
 
 
 if __name__ == "__main__":

@@ -3,9 +3,11 @@
 import subprocess
 import sys
 import time
+from collections import deque
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
+from threading import Thread
 
 import click
 
@@ -32,7 +34,7 @@ def await_line(process, word):
     said = []
     for line in process.stdout:
         if word in line:
-            return
+            return line
         said.append(line)
     raise click.ClickException(f"{process.args} ended before {word!r}:\n{''.join(said[-20:])}")
 
@@ -44,9 +46,13 @@ def worker(log, *arguments, env=None):
     command = [*RESLEDGER, "worker", "--from", log, "--port", port, *arguments]
     with running(command, env=env) as process:
         await_line(process, "Serving")
-        yield process, f"http://127.0.0.1:{port}"
-        process.terminate()
-        process.communicate()
+        # Or it would block on a full pipe.
+        (draining := Thread(target=deque, args=(process.stdout, 0), daemon=True)).start()
+        try:
+            yield process, f"http://127.0.0.1:{port}"
+        finally:
+            process.terminate()
+            draining.join()
 
 
 def mebibytes(process, figure="VmHWM"):

@@ -6,6 +6,7 @@ import java.nio.ByteOrder;
 import java.nio.charset.StandardCharsets;
 import java.util.*;
 import java.util.concurrent.CountDownLatch;
+import java.util.concurrent.TimeUnit;
 import org.apache.avro.Schema;
 import org.apache.avro.SchemaNormalization;
 import org.apache.avro.generic.GenericDatumReader;
@@ -21,6 +22,7 @@ import org.apache.kafka.streams.state.*;
 /** The core job on Kafka Streams: the Processor API, and a cached in-memory store with a changelog. */
 public class OnKafkaStreams {
   static final List<String> RESOURCES = List.of("cpu", "mem");
+  static final int WARM_UP_SECONDS = 15;
   static final Map<Long, GenericDatumReader<GenericRecord>> READERS = new HashMap<>();
 
   /** A job is its reservations and then its samples, by resource. */
@@ -112,11 +114,17 @@ public class OnKafkaStreams {
     }
   }
 
+  static boolean differs(Worker worker, GenericRecord report) {
+    long[] figures = new long[2];
+    ((Map<?, ?>) report.get("in_use")).forEach((r, n) -> figures[RESOURCES.indexOf(r.toString())] = (Long) n);
+    return !Arrays.equals(figures, worker.inUse);
+  }
+
   static class Run {
     final Map<String, long[]> pools = new HashMap<>();
-    final CountDownLatch done = new CountDownLatch(1);
-    long seen, records;
-    boolean timed;
+    final CountDownLatch started = new CountDownLatch(1), done = new CountDownLatch(1);
+    volatile long folded;
+    long records, differing;
   }
 
   static class Fold implements Processor<String, byte[], Void, Void> {
@@ -133,15 +141,19 @@ public class OnKafkaStreams {
     }
 
     public void process(Record<String, byte[]> record) {
-      if (run.seen == 0 && run.timed) System.out.println("started");
+      if (run.folded == 0) run.started.countDown();
       if (record.key() == null) resumAll();
       else {
         Worker worker = Worker.load(store.get(record.key()));
-        fold(worker, decode(record.value()));
-        store.put(record.key(), worker.save());
-        run.pools.put(record.key(), worker.inUse);
+        GenericRecord event = decode(record.value());
+        if (event.getSchema().getName().equals("PoolReported")) run.differing += differs(worker, event) ? 1 : 0;
+        else {
+          fold(worker, event);
+          store.put(record.key(), worker.save());
+          run.pools.put(record.key(), worker.inUse);
+        }
       }
-      if (++run.seen == run.records) run.done.countDown();
+      if (++run.folded == run.records) run.done.countDown();
     }
 
     void resumAll() {
@@ -166,16 +178,15 @@ public class OnKafkaStreams {
     }
   }
 
-  /** Arguments: server, topic, partitions, records, and the folder of the schemas. */
+  /** Arguments: server, topic, partitions, records and seconds. */
   public static void main(String[] args) throws Exception {
-    for (File file : new File(args[4]).listFiles()) {
+    for (File file : new File(System.getProperty("schemas")).listFiles()) {
       Schema schema = new Schema.Parser().parse(file);
       READERS.put(SchemaNormalization.parsingFingerprint64(schema), new GenericDatumReader<>(schema));
     }
     for (boolean timed : List.of(false, true)) { // The first pass warms the JVM up.
       Run run = new Run();
       run.records = Long.parseLong(args[3]);
-      run.timed = timed;
       Topology topology = new Topology()
           .addSource("events", new StringDeserializer(), new ByteArrayDeserializer(), args[1])
           .addProcessor("fold", () -> new Fold(run), "events")
@@ -190,12 +201,15 @@ public class OnKafkaStreams {
       settings.put("statestore.cache.max.bytes", 256 << 20);
       KafkaStreams streams = new KafkaStreams(topology, settings);
       streams.start();
-      run.done.await();
+      run.started.await();
+      if (timed) System.out.println("started");
+      boolean ended = run.done.await(timed ? Long.parseLong(args[4]) : WARM_UP_SECONDS, TimeUnit.SECONDS);
       if (!timed) {
         streams.close();
         continue;
       }
-      System.out.println("done");
+      System.out.println("folded " + run.folded);
+      if (!ended) return;
       StringJoiner json = new StringJoiner(",", "{", "}");
       run.pools.forEach((name, n) -> json.add("\"%s\":{\"cpu\":%d,\"mem\":%d}".formatted(name, n[0], n[1])));
       System.out.println(json);

@@ -1,6 +1,10 @@
-"""The core job on Bytewax, in batches, with recovery snapshots in SQLite."""
+"""The core job on Bytewax, in batches, with recovery snapshots in SQLite.
 
-import copy
+Given the folder in which resledger is installed, it decodes with resledger's compiled bulk decoder.
+"""
+
+import os
+import pickle
 import sys
 from collections import Counter
 from datetime import timedelta
@@ -15,50 +19,51 @@ from bytewax.run import cli_main
 
 import peer_job
 
-server, topic, records = sys.argv[1], sys.argv[2], int(sys.argv[4])
-rounds, workers, seen = Counter(), {}, 0
+if packages := os.environ.get("RESLEDGER_PACKAGES"):
+    sys.path.append(packages)
+    from resledger.schemas import bulk_decode
+    from resledger.schemas.events import TYPE_NAMES
 
+    bulk_decode.load()
 
-def count(more):
-    global seen
-    seen += more
-    if seen == records:
-        peer_job.report(workers.items())
+rounds, workers = Counter(), {}
+progress = peer_job.Progress(workers)
 
 
 def decode(messages):
-    if messages and not rounds:
-        rounds[None] = 0
-        print("started", flush=True)
-    keyed = []
-    for message in messages:
-        kind, event = peer_job.decode(message.value)
+    progress.count(0)
+    keyed, ready = [], [None] * len(messages)
+    if packages:
+        ready = bulk_decode.decode_many([message.value for message in messages])
+    for message, event in zip(messages, ready):
+        kind, event = (TYPE_NAMES[type(event)], event) if event else peer_job.decode(message.value)
         if kind == "round":
             rounds[message.partition] += 1
-            count(1)
+            progress.count()
         else:
-            keyed.append((event["worker"], (rounds[message.partition], kind, event)))
+            keyed.append((event.worker, (rounds[message.partition], kind, event)))
     return keyed
 
 
 class Fold(op.StatefulBatchLogic):
     def __init__(self, saved):
-        self.worker = saved or peer_job.new_worker()
+        self.worker = pickle.loads(saved) if saved else peer_job.new_worker()
 
     def on_batch(self, values):
         for value in values:
             peer_job.fold_after_rounds(self.worker, *value)
-        workers[values[0][2]["worker"]] = self.worker
-        count(len(values))
+        workers[values[0][2].worker] = self.worker
+        progress.count(len(values))
         return (), self.RETAIN
 
     def snapshot(self):
-        return copy.deepcopy(self.worker)
+        return pickle.dumps(self.worker)
 
 
 flow = Dataflow("pools")
-source = op.input("events", flow, KafkaSource([server], [topic], batch_size=2000))
+source = op.input("events", flow, KafkaSource([peer_job.SERVER], [peer_job.TOPIC], batch_size=2000))
 op.inspect("end", op.stateful_batch("fold", op.flat_map_batch("decode", source, decode), Fold))
 saved = Path(mkdtemp(dir="."))
 init_db_dir(saved, 1)
-cli_main(flow, epoch_interval=timedelta(seconds=30), recovery_config=RecoveryConfig(saved))
+epoch = timedelta(seconds=peer_job.COMMIT_SECONDS)
+cli_main(flow, epoch_interval=epoch, recovery_config=RecoveryConfig(saved))

@@ -3,12 +3,21 @@
 State is plain JSON, which is what the peers' stores keep by default.
 """
 
+import gc
 import json
+import sys
+import threading
 from io import BytesIO
 from pathlib import Path
+from types import SimpleNamespace
 
 import fastavro
 from fastavro.schema import fingerprint, to_parsing_canonical_form
+
+SERVER, TOPIC = sys.argv[1:3]
+PARTITIONS, RECORDS, SECONDS = map(int, sys.argv[3:])
+COMMIT_SECONDS = 30  # As for resledger and Kafka Streams.
+gc.set_threshold(100_000, 50, 100)  # As for resledger.
 
 
 def _load(file):
@@ -22,11 +31,14 @@ SCHEMAS = dict(map(_load, (Path(__file__).parents[2] / "schemas" / "avsc").iterd
 
 def decode(value):
     kind, schema = SCHEMAS[value[2:10]]
-    return kind, fastavro.schemaless_reader(BytesIO(value[10:]), schema)
+    event = SimpleNamespace(**fastavro.schemaless_reader(BytesIO(value[10:]), schema))
+    if kind == "resync":
+        event.jobs = [SimpleNamespace(**job) for job in event.jobs]
+    return kind, event
 
 
 def new_worker():
-    return {"frozen": False, "in_use": {}, "jobs": {}}
+    return {"frozen": False, "in_use": {}, "jobs": {}, "differing": 0}
 
 
 def resum(worker):
@@ -47,7 +59,7 @@ def fold(worker, kind, event):
     jobs = worker["jobs"]
     if kind == "rusage":
         if not worker["frozen"]:
-            for name, samples in event["usage"].items():
+            for name, samples in event.usage.items():
                 growth = 0
                 for job, sample in samples.items():
                     if job in jobs and 0 <= sample < 2**53:
@@ -57,29 +69,46 @@ def fold(worker, kind, event):
                         usage[name] = sample
                 worker["in_use"][name] = worker["in_use"].get(name, 0) + growth
     elif kind == "job_started":
-        jobs[event["job"]] = [event["reserved"], {}]
-        _book(worker, jobs[event["job"]], 1)
-    elif kind == "job_finished" and event["job"] in jobs:
-        _book(worker, jobs.pop(event["job"]), -1)
-    elif kind == "job_resized" and event["job"] in jobs:
-        jobs[event["job"]][0] = event["reserved"]
+        jobs[event.job] = [event.reserved, {}]
+        _book(worker, jobs[event.job], 1)
+    elif kind == "job_finished" and event.job in jobs:
+        _book(worker, jobs.pop(event.job), -1)
+    elif kind == "job_resized" and event.job in jobs:
+        jobs[event.job][0] = event.reserved
         resum(worker)
     elif kind == "worker_status":
-        worker["frozen"] = event["status"] in ("RECONCILING", "UNAVAIL")
+        worker["frozen"] = event.status in ("RECONCILING", "UNAVAIL")
         resum(worker)
     elif kind == "resync":
         worker["jobs"] = {
-            job["job"]: [job["reserved"], jobs[job["job"]][1] if job["job"] in jobs else {}]
-            for job in event["jobs"]
+            job.job: [job.reserved, jobs[job.job][1] if job.job in jobs else {}]
+            for job in event.jobs
         }
         resum(worker)
+    elif kind == "pool_reported":
+        worker["differing"] += event.in_use != worker["in_use"]
 
 
-def report(workers):
-    """Tell the benchmark that the log is folded, and to what."""
-    print("done", flush=True)
-    pools = {name: {r: n for r, n in one["in_use"].items() if n} for name, one in workers}
-    print(json.dumps(pools), flush=True)
+class Progress:
+    """Tells the benchmark how far it got when the time is up, or its pools at the log's end."""
+
+    def __init__(self, workers):
+        self.workers, self.folded, self.timer = workers, 0, None
+
+    def count(self, more=1):
+        if not self.timer:
+            print("started", flush=True)
+            self.timer = threading.Timer(SECONDS, self.tell)
+            self.timer.start()
+        self.folded += more
+        if self.folded == RECORDS:
+            self.tell()
+            print(
+                json.dumps({name: one["in_use"] for name, one in self.workers.items()}), flush=True
+            )
+
+    def tell(self):
+        print("folded", self.folded, flush=True)
 
 
 def fold_after_rounds(worker, rounds, kind, event):

@@ -51,8 +51,14 @@ class _JobEntry:
     reserved: dict[str, int]
     usage: dict[str, int] = field(default_factory=dict)
 
-    def charge(self) -> Counter[str]:
-        return Counter(self.reserved) | Counter(self.usage)
+    def charge_for(self, resource: str) -> int:
+        return max(self.reserved.get(resource, 0), self.usage.get(resource, 0))
+
+    def charge(self) -> dict[str, int]:
+        return {one: n for one in self.reserved | self.usage if (n := self.charge_for(one))}
+
+    def is_over(self) -> bool:
+        return any(used > self.reserved.get(one, 0) for one, used in self.usage.items())
 
 
 @dataclass
@@ -177,9 +183,9 @@ class DeltaScheduler:
                     if not worker.frozen and self._errs("sentinel-charged", worker, event, job):
                         worker.res_in_use[resource] += sample
                     continue
-                before = account.charge()[resource]
+                before = account.charge_for(resource)
                 account.usage[resource] = sample
-                growth = account.charge()[resource] - before
+                growth = account.charge_for(resource) - before
                 worker.res_in_use[resource] += growth
                 if growth and worker.frozen:
                     self.injected.append(
@@ -188,7 +194,7 @@ class DeltaScheduler:
 
     def _resync(self, worker: _Counters, event: Resync) -> None:
         before, old = _sum(worker), worker.accounts
-        over = [job for job, one in old.items() if one.charge() != +Counter(one.reserved)]
+        over = [job for job, one in old.items() if one.is_over()]
         over = [listed.job for listed in event.jobs if listed.job in over]
         # The founding incident: a push replaces each account with a fresh one.
         forget = "tick-while-frozen" in worker.unguarded
@@ -217,10 +223,11 @@ def _whole(amounts: Mapping[str, Amount]) -> dict[str, int]:
 
 
 def _sum(worker: _Counters) -> Counter[str]:
-    charges: Counter[str] = Counter()
+    charges: dict[str, int] = {}
     for account in worker.accounts.values():
-        charges.update(account.charge())
-    return charges
+        for resource, amount in account.charge().items():
+            charges[resource] = charges.get(resource, 0) + amount
+    return Counter(charges)
 
 
 def _set(worker: _Counters, figures: Counter[str]) -> None:
