@@ -61,6 +61,7 @@ def demo(kafka: bool, serve: bool) -> None:
         if serve:
             asyncio.run(_add_cluster(log))
             click.echo(f"\nThe page is at {urls[0]}, until Ctrl-C.")
+            click.echo('The story is n2, the first of its "Episodes that ended lately".')
             with suppress(KeyboardInterrupt):
                 signal.pause()
 
@@ -68,7 +69,9 @@ def demo(kafka: bool, serve: bool) -> None:
 async def _add_cluster(log: str) -> None:
     chance = Random(1).random
     scheduler = DeltaScheduler(lambda cause, _: chance() < (0.04 if "frozen" in cause else 0.0002))
-    cluster = simulate(Workload(workers=300, steps=34, burst_chance=0.05), seed=1)
+    workload = Workload(workers=300, steps=34, burst_chance=0.05)
+    # It ends as the story begins, which is then the latest thing to have happened.
+    cluster = simulate(workload, seed=1, start=demo_story.START - workload.steps * STEP)
     async with Producer(log) as producer:
         await producer.publish(*scheduler.report_on(cluster, STEP))
 

@@ -19,7 +19,7 @@ from resledger.streams import BlockingProducer
 
 from brokers import lasting_port
 
-PATIENCE = 15_000
+PATIENCE = 60_000  # A rebalance on a busy machine can take half of this.
 PHONE = {"width": 360, "height": 740}
 CERTIFICATE = trustme.CA().issue_cert("127.0.0.1")
 expect.set_options(timeout=PATIENCE)
@@ -47,6 +47,18 @@ _INK = """(box, name) => {
             if (isInk(Math.round(y) * width + x)) points.push(at(x, "x"), at(y, "y"));
     return [points.join(), at(1, "x") - at(0, "x"), at(0, "y") - at(1, "y")];
 }"""
+# The words in lists that are split over two lines, and the lists that are wider than their boxes.
+_UNREADABLE = """() => [...document.querySelectorAll(".rows")].flatMap((list) => {
+    const found = list.scrollWidth > list.clientWidth ? [`the list of ${list.ariaLabel}`] : [];
+    const texts = document.createTreeWalker(list, NodeFilter.SHOW_TEXT), range = new Range();
+    while (texts.nextNode())
+        for (const { 0: word, index } of texts.currentNode.data.matchAll(/\\b\\w{2,20}\\b/g)) {
+            range.setStart(texts.currentNode, index);
+            range.setEnd(texts.currentNode, index + word.length);
+            if (range.getClientRects().length > 1) found.push(word);
+        }
+    return found;
+})"""
 
 
 def program(name):
@@ -140,6 +152,10 @@ def cells(page, name):
     return [
         [cell.strip() for cell in row.split("\t")] for row in listed(page, name).all_inner_texts()
     ]
+
+
+def unreadable(page):
+    return page.evaluate(_UNREADABLE)
 
 
 def link(page, name):

@@ -4,7 +4,7 @@ from resledger.schemas import WorkerDeclared, from_json, micros
 
 from support import event
 
-# Its n6 has a short episode, and a large one much later.
+# Its n6 is off by one cpu twice, 20 minutes apart.
 SIMULATION = ["--workers", "8", "--minutes", "120", "--seed", "3", "--fault-rate", "0.005"]
 SIMULATION += ["--fault", "missed-release", "--fault", "tick-while-frozen"]
 START = micros("2026-01-01T00:00:00Z") // 1_000_000

@@ -25,6 +25,7 @@ from page_browsing import (
     readout,
     saved,
     settle,
+    unreadable,
     visit,
 )
 from page_clusters import FORMULA, MARKUP, SIMULATION, START, oddities
@@ -69,11 +70,7 @@ def url(cluster):
 
 
 def test_every_view_has_a_title_fits_a_phone_and_passes_axe(page, url):
-    axe, broken_words = (
-        Axe(),
-        """[...document.querySelectorAll("td:not(.prose, .some), th")]
-        .filter((cell) => getComputedStyle(cell).whiteSpace != "nowrap").length""",
-    )
+    axe = Axe()
     rules = {"resultTypes": ["violations"], "rules": {"target-size": {"enabled": True}}}
     for address, title in VIEWS.items():
         for scheme, size in ("light", {"width": 1280, "height": 800}), ("dark", PHONE):
@@ -84,7 +81,7 @@ def test_every_view_has_a_title_fits_a_phone_and_passes_axe(page, url):
             found = axe.run(page, options=rules)
             assert not found.violations_count, f"{address}, {scheme}: {found.generate_report()}"
             assert page.evaluate("document.documentElement.scrollWidth") <= size["width"], address
-        assert page.evaluate(broken_words) == 0
+        assert unreadable(page) == [], address
 
 
 def replayed_reports(log, worker):
@@ -157,6 +154,14 @@ def test_from_the_overview_to_a_bug_report(page, url, tmp_path):
     assert {one["job"] for one in ask("audit", report, status=3)["episodes"]} == {"2222"}
     link(page, "The worker just before").click()
     expect(listed(page, "running jobs").filter(has_text="2222")).to_have_count(1)
+
+
+def test_a_long_cell_is_cut_short_until_it_is_asked_for(page, url):
+    visit(page, url, "findings?open-findings.filter=2597_198")
+    row = listed(page, "open findings")
+    expect(row).not_to_contain_text("2597_198 is gone")
+    button(page, "and 2 more").click()
+    expect(row).to_contain_text("2597_198 is gone")
 
 
 def test_a_drag_zooms_and_back_undoes_it(page, url):
@@ -286,6 +291,8 @@ def test_usage_and_its_chart_and_csv_are_the_commands(page, url):
     others = sum(seconds for user, seconds in cpu.items() if user not in largest)
     layers = [*(f"{user} {hours(cpu[user])}" for user in largest), f"All others {hours(others)}"]
     assert readout(page).split(", ") == ["Hour (UTC) 2026-01-01 01:00", *layers]
+    axis = page.locator(".panel > div").evaluate("({ plot }) => plot.scales.x")
+    assert (axis["min"], axis["max"]) == (START + 600, START + 7000)  # No bar is a whole hour.
 
 
 def test_utilization_and_efficiency(page, url):
@@ -302,7 +309,8 @@ def test_utilization_and_efficiency(page, url):
     worst = answer("efficiency", url, "--by", "account")[0]
     reserved, share = hours(worst["reserved_seconds"], 2**30), f"{worst['peak_share']:.1%}"
     row = cells(page, "efficiency")[0]
-    assert (row[0], row[1], row[3]) == (worst["account"], reserved, share)
+    assert worst["peak_share"] > 1  # So nothing was unneeded.
+    assert (row[0], row[1], row[3], row[4]) == (worst["account"], reserved, share, "0.00")
     expect(page.locator(".bars dd").first).to_have_text(f"{share} of {reserved}")
 
 
@@ -329,6 +337,10 @@ def test_fit_partitions_accounts_changes_and_the_past(page, url):
     page.get_by_role("link", name="Accounts").click()
     expect(listed(page, "accounts").filter(has_text="science")).to_contain_text("ml")
     expect(link(page, FORMULA)).to_have_count(0)
+    visit(page, url, "find?name=gpu2&at=2026-01-01T00:35:00Z")
+    assert cells(page, "workers") == [["gpu2", "machine", "OK"]]
+    expect(page.get_by_text("This is the cluster as of 2026-01-01 00:35:00 UTC.")).to_be_visible()
+    page.get_by_role("link", name="Accounts").click()
     page.get_by_role("link", name="Back to now").click()
     expect(link(page, FORMULA)).to_be_visible()
 
@@ -339,6 +351,7 @@ def test_the_demo_leads_to_its_story(page):
         try:
             said = next(line for line in demo.stdout if "The page is at" in line)
             page.goto(said.split()[4].rstrip(","))
+            expect(listed(page, "open episodes").first).to_contain_text("2026-09-15 08:5")
             listed(page, "ended episodes").first.get_by_role("link", name="n2", exact=True).click()
             expect(page.locator(".sentence")).to_contain_text(
                 "sample of job 4242 to the frozen pool"

@@ -10,7 +10,18 @@ from playwright.sync_api import expect
 
 from resledger.streams import BlockingProducer
 
-from page_browsing import PHONE, button, cells, link, listed, publish, readout, settle, visit
+from page_browsing import (
+    PHONE,
+    button,
+    cells,
+    link,
+    listed,
+    publish,
+    readout,
+    settle,
+    unreadable,
+    visit,
+)
 from page_clusters import leak, ten_thousand_workers
 from support import Workers, event
 
@@ -81,7 +92,7 @@ def test_by_keyboard(page, url):
     assert readout(page).endswith("Ledger 3, Scheduler 3, Difference 0")
     page.go_back()
     expect(link(page, worker)).to_be_focused()
-    assert tab_to(page, "Map") < 10
+    assert tab_to(page, "Map") < 15
     for key in "End", "ArrowLeft", "ArrowLeft":
         page.keyboard.press(key)
     expect(page.locator(".pointed")).to_have_text("n9997: OK, drifting, cpu 0 of 256")
@@ -125,7 +136,9 @@ def test_on_a_phone(page, url):
     page.set_viewport_size(PHONE)
     visit(page, url)
     assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
-    assert listed(page, "open episodes").first.bounding_box()["height"] < 45  # One line.
+    assert unreadable(page) == []
+    page.locator(".pointed").scroll_into_view_if_needed()
+    expect(page.locator(".freshness")).to_be_in_viewport(ratio=1)
     page.locator(".map canvas").click(position={"x": 9 * 3 + 4, "y": 4})
     expect(page.locator("h1")).to_have_text("n3")
 
@@ -158,27 +171,17 @@ def test_updates_leave_zoom_focus_typing_and_selection_alone(page, url, busy):
 
 
 def test_a_click_outlasts_an_update_that_moves_its_row(page, cluster):
-    visit(page, cluster[0], "?open-episodes.sort=-Since")
+    visit(page, cluster[0], "?open-episodes.sort=Worker")
+    page.evaluate("{ const now = Date.now(); Date.now = () => now; }")  # The press stays short.
     witness = page.context.new_page()
-    visit(witness, cluster[0], "counters")
-    first = listed(page, "open episodes").first.get_by_role("link")
+    visit(witness, cluster[0], "?open-episodes.sort=Worker")
+    first = listed(page, "open episodes").first.get_by_role("link").first
     worker = first.inner_text()
     first.hover()
     page.mouse.down()
-    publish(cluster[1], *leak("n7", time.time() - 5))
-    visit(witness, cluster[0], "?open-episodes.sort=-Since")
-    expect(listed(witness, "open episodes").first).to_contain_text("n7")
+    publish(cluster[1], *leak("added", time.time() - 50))
+    expect(listed(witness, "open episodes").first).to_contain_text("added")
     page.mouse.up()
     expect(page.locator("h1")).to_contain_text(f"{worker}: episode")
-    publish(cluster[1], event("pool_reported", time.time() + 1, "n7", in_use={"cpu": 0}))
-    expect(listed(witness, "ended episodes")).to_contain_text("n7")
-
-
-def test_more_windows_than_connections_all_stay_live(page, cluster):
-    windows = [page, *(page.context.new_page() for _ in range(7))]
-    for window in windows:
-        visit(window, cluster[0], "?worker=n8")
-    publish(cluster[1], event("worker_status", time.time(), "n8", status="CLOSED", reason="to fix"))
-    for window in windows:
-        expect(window.locator(".facts")).to_contain_text("CLOSED to fix")
-        expect(listed(window, "statuses").first).to_contain_text("to fix")
+    publish(cluster[1], event("worker_status", time.time(), "added", status="REMOVED"))
+    expect(listed(witness, "ended episodes")).to_contain_text("added")

@@ -1,4 +1,4 @@
-"""The page says when its figures are old, in a real Chromium."""
+"""The page stays up to date, or says that it is not, in a real Chromium."""
 
 import re
 import signal
@@ -8,6 +8,7 @@ import confluent_kafka
 from playwright.sync_api import expect
 
 from resledger.infra.kafka import LocalKafka
+from resledger.schemas import WorkerDeclared, micros
 
 from brokers import SMALL_BROKER, SMALL_JAVA, lasting_port
 from page_browsing import button, link, listed, nginx, publish, saved, visit
@@ -41,6 +42,8 @@ def test_from_empty_to_a_dead_bridge_a_hung_service_and_a_stopped_one(page, embe
     visit(page, worker.url)
     expect(page.get_by_text("No workers yet")).to_be_visible()
     expect(page.locator(".freshness")).to_have_text("No events yet")
+    publish(embedded_log, WorkerDeclared(micros(time.time() - 100), "matlab", {}, kind="license"))
+    expect(page.get_by_text("No workers that are machines")).to_be_visible()
     publish(embedded_log, *declared(*(f"n{n}" for n in range(40)), ago=94))
     expect(page.locator(".freshness")).to_have_text(re.compile(r"Newest event [1-4] min"))
     expect(page.get_by_role("alert")).to_contain_text("check its bridge")
@@ -60,6 +63,21 @@ def test_from_empty_to_a_dead_bridge_a_hung_service_and_a_stopped_one(page, embe
     workers.start(embedded_log, port=worker.port)
     expect_current(page, embedded_log, "c")
     expect(listed(page, "workers").first).to_contain_text("b")
+    publish(embedded_log, *declared("early", ago=-1800))
+    expect(page.locator(".freshness")).to_have_text(re.compile(r"Newest event \d+ min.* ahead"))
+    expect(page.get_by_role("alert")).to_contain_text("check the clock")
+
+
+def test_more_windows_than_connections_all_stay_live(page, embedded_log, workers):
+    publish(embedded_log, *declared("n1"))
+    url = workers.start(embedded_log).url
+    windows = [page, *(page.context.new_page() for _ in range(7))]
+    for window in windows:
+        visit(window, url, "?worker=n1")
+    publish(embedded_log, event("worker_status", time.time(), status="CLOSED", reason="to fix"))
+    for window in windows:
+        expect(window.locator(".facts")).to_contain_text("CLOSED to fix")
+        expect(listed(window, "statuses").first).to_contain_text("to fix")
 
 
 def test_with_a_token_behind_a_tls_proxy(page, embedded_log, workers, monkeypatch, tmp_path):

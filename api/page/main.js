@@ -112,7 +112,7 @@ function App() {
         <a class="brand" href="#/">resledger</a>
         ${!needsToken && html`<${Search} /><${Freshness} />`}
       </div>
-      ${!needsToken && html`<${Warnings} isTimeless=${view === Fit || view === Find} />`}
+      ${!needsToken && html`<${Warnings} isTimeless=${view === Fit} />`}
     </header>
     <div class="frame">
       ${!needsToken && html`<${Menu} current=${view} />`}

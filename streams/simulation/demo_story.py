@@ -8,7 +8,7 @@ from resledger.schemas.json_form import from_json
 from resledger.schemas.times import SECOND, Micros, micros
 from resledger.streams.simulation.faulty_scheduler import DeltaScheduler
 
-_START: Final = micros("2026-09-15T09:00:00Z")
+START: Final = micros("2026-09-15T09:00:00Z")
 _JOB: Final = {"job": "4242", "reserved": {"cpu": 2, "mem": "1G"}}
 
 Act = tuple[str, list[Event]]
@@ -17,7 +17,7 @@ Act = tuple[str, list[Event]]
 def acts() -> Iterator[Act]:
     """What happens, in words and as events. Each act ends with a round and with reports."""
     scheduler = DeltaScheduler(lambda cause, worker: cause == "tick-while-frozen")
-    clock = _START
+    clock = START
 
     def act(number: int, story: str, *happenings: dict[str, Any]) -> Act:
         nonlocal clock

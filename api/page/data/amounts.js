@@ -24,6 +24,10 @@ export function minus(one, other) {
   return fromMillionths(millionths(one) - millionths(other));
 }
 
+export function excess(one, other) {
+  return bySize(one, other) > 0 ? minus(one, other) : 0;
+}
+
 export function bySize(one, other) {
   return Number(one) - Number(other) || (one === other ? 0 : Number(minus(one, other)));
 }

@@ -1,7 +1,7 @@
 // The small pieces that views are made of.
 
 import { amended, to } from "../data/address.js";
-import { amount, figure, percent } from "../data/amounts.js";
+import { amount, count, figure, percent } from "../data/amounts.js";
 import { download } from "../data/answers.js";
 import { html, useLayoutEffect, useState } from "../ui.js";
 
@@ -57,7 +57,7 @@ export function Bar({ share, tone = "" }) {
 // How much of a resource's capacity is in use.
 export function Use({ row, resource }) {
   const [used, capacity] = [figure(row.in_use, resource), figure(row.capacity, resource)];
-  if (!Number(capacity)) return Number(used) ? amount(resource, used) : "-";
+  if (!Number(capacity)) return amount(resource, used);
   return html`${amount(resource, used)} <span class="quiet">of ${amount(resource, capacity)}</span>
     <${Bar} share=${used / capacity} tone=${used / capacity > 1 ? "bad" : ""} />`;
 }
@@ -88,6 +88,14 @@ export function jobsLink(label, name) {
   return html`<a href=${to("jobs", { [label]: name })}>${name}</a>`;
 }
 
-export function separated(parts) {
-  return parts.flatMap((part, index) => (index ? [", ", part] : [part]));
+// The first few parts, and the rest on request, so that no row fills the window.
+export function Several({ parts, few = 3, joint = "," }) {
+  const [isOpen, open] = useState(false);
+  const shown = (isOpen ? parts : parts.slice(0, few)).map(
+    (part, index, { length }) =>
+      html`<span class="part">${part}${index + 1 < length && joint}</span>${" "}`,
+  );
+  const toggle = html`<button type="button" class="more" aria-expanded=${isOpen}
+    onClick=${() => open(!isOpen)}>${isOpen ? "fewer" : `and ${count(parts.length - few)} more`}</button>`;
+  return [shown, parts.length > few && toggle];
 }

@@ -2,6 +2,7 @@
 
 import { here } from "../data/address.js";
 import { getRows } from "../data/answers.js";
+import { live } from "../data/live.js";
 import { seconds } from "../data/times.js";
 import { html } from "../ui.js";
 import { Legend } from "./basics.js";
@@ -41,14 +42,21 @@ function endOf(start, bucket) {
 }
 
 // `starts` are the buckets' times, in order. A layer is {name, look, value(start), text(start)}.
-export function StackedBars({ title, bucket, starts, layers, tick, high }) {
+export function StackedBars({ title, period, bucket, starts, layers, tick, high }) {
   if (!starts.length) return null;
   const total = (start) => layers.reduce((sum, layer) => sum + layer.value(start), 0);
+
+  // A bar covers only the part of its bucket that was counted.
+  const [first, last] = [seconds(period.since) || 0, seconds(period.until ?? live.newest)];
+  function span(start) {
+    const [from, end] = [Math.max(first, seconds(start)), endOf(start, bucket)];
+    return [from, last > from ? Math.min(last, end) : end];
+  }
 
   function draw({ ctx, x, y, pixel }) {
     const fills = layers.map((layer) => colour(layer.look));
     for (const start of starts) {
-      const [left, right] = [x(seconds(start)), x(endOf(start, bucket))];
+      const [left, right] = span(start).map(x);
       const gap = right - left > 5 * pixel ? pixel : 0;
       let base = 0;
       for (const [place, layer] of layers.entries()) {
@@ -71,8 +79,8 @@ export function StackedBars({ title, bucket, starts, layers, tick, high }) {
   ];
   return html`<div class="card">
     <${Chart} label=${title} panels=${[panel]} readout=${readout}
-      range=${[seconds(starts[0]), endOf(starts.at(-1), bucket)]}
-      stops=${starts.map((start) => (seconds(start) + endOf(start, bucket)) / 2)} />
+      range=${[span(starts[0])[0], span(starts.at(-1))[1]]}
+      stops=${starts.map(span).map(([from, to]) => (from + to) / 2)} />
     <${Legend} entries=${layers.map((layer) => [layer.look, layer.name])} />
   </div>`;
 }

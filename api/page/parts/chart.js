@@ -152,7 +152,7 @@ function paint(plot, { panel, cursor }) {
   ctx.beginPath();
   ctx.rect(bbox.left, bbox.top - 4 * pixel, bbox.width + pixel, bbox.height + 8 * pixel);
   ctx.clip();
-  panel.draw({ ctx, x, y, pixel, column, top: bbox.top });
+  panel.draw({ ctx, x, y, pixel, column, top: bbox.top, right: bbox.left + bbox.width });
   if (cursor !== undefined) column(cursor, cursor, "cursor");
   ctx.restore();
 }

@@ -3,7 +3,7 @@
 import { amount, amounts, count, figure, hours, hoursUnit, sortKey } from "../data/amounts.js";
 import { exactTime, seconds, time } from "../data/times.js";
 import { html } from "../ui.js";
-import { jobsLink, StatusBadge, Use, workerLink } from "./basics.js";
+import { jobsLink, Several, StatusBadge, Use, workerLink } from "./basics.js";
 
 const LABELS = { account: "Account", user: "User", partition: "Partition", qos: "QOS" };
 
@@ -39,6 +39,16 @@ export const job = text("Job", (row) => row.alias ?? row.job, {
   cell: (name) => jobsLink("job", name),
 });
 
+// `items(row)` is a list, and `show(item, row)` gives the link of each.
+export function several(title, items, show) {
+  const cell = (_, row) => html`<${Several} parts=${items(row).map((one) => show(one, row))} />`;
+  return text(title, (row) => items(row).join(", "), { cell, kind: "some" });
+}
+
+export function jobs(title, ids) {
+  return several(title, ids, (id) => jobsLink("job", id));
+}
+
 export function label(name) {
   if (name === "worker") return worker;
   if (name === "job") return job;
@@ -63,7 +73,9 @@ export function resourceHours(title, field, resource) {
 
 export function inUse(resource) {
   const cell = (_, row) => html`<${Use} row=${row} resource=${resource} />`;
-  return { ...resourceAmount("in use", "in_use", resource), cell };
+  const has = (row) => [row.capacity, row.in_use].some((one) => Number(figure(one, resource)));
+  const value = (row) => (has(row) ? figure(row.in_use, resource) : null);
+  return { ...resourceAmount("in use", "in_use", resource), value, cell };
 }
 
 export const devices = text("Devices", (row) =>

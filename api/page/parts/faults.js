@@ -5,7 +5,7 @@ import { byName, signed, sortKey } from "../data/amounts.js";
 import { live } from "../data/live.js";
 import { duration, iso, seconds } from "../data/times.js";
 import { html } from "../ui.js";
-import { Badge, separated } from "./basics.js";
+import { Badge, Several } from "./basics.js";
 import * as column from "./columns.js";
 import { List } from "./list.js";
 
@@ -78,35 +78,33 @@ const blamed = (fault) =>
     byName,
   );
 
-function columnsOf(at) {
-  const workerLinks = (_, { workers, episodes }) =>
-    separated(
-      workers.map(
-        (name) =>
-          html`<a href=${episodeAddress(episodes.find((one) => one.worker === name))}>${name}</a>`,
-      ),
-    );
-  const peakLinks = (_, { episodes }) =>
-    separated(episodes.map((one) => html`<a href=${episodeAddress(one)}>${peakOf(one)}</a>`));
-  const someJobs = (_, fault, jobs = blamed(fault)) =>
-    jobs.slice(0, 3).join(", ") + (jobs.length > 3 ? ` and ${jobs.length - 3} more` : "");
-  const peak = column.text(
-    "Peak",
-    ({ episodes }) => sortKey(episodes.map((one) => [one.resource, one.peak])),
-    {
-      text: (_, { episodes }) => episodes.map(peakOf).join(", "),
-    },
+const episodeLink = (episode, text) => html`<a href=${episodeAddress(episode)}>${text}</a>`;
+const workerLink = (name, { episodes }) =>
+  episodeLink(
+    episodes.find((one) => one.worker === name),
+    name,
   );
+
+function peakColumn(show) {
+  const bySize = ({ episodes }) => sortKey(episodes.map((one) => [one.resource, one.peak]));
+  return column.text("Peak", bySize, {
+    kind: "some",
+    text: (_, { episodes }) => episodes.map(peakOf).join(", "),
+    cell: (_, { episodes }) => html`<${Several} parts=${episodes.map(show)} />`,
+  });
+}
+
+function columnsOf(at) {
   return {
-    worker: column.text("Worker", (fault) => fault.workers.join(", "), { cell: workerLinks }),
+    worker: { ...column.several("Worker", (fault) => fault.workers, workerLink), kind: undefined },
     state: column.text("State", stateOf, { cell: (_, fault) => html`<${State} fault=${fault} />` }),
-    peak,
-    linkedPeak: { ...peak, cell: peakLinks },
+    peak: peakColumn(peakOf),
+    linkedPeak: peakColumn((one) => episodeLink(one, peakOf(one))),
     since: column.moment("Since", "first_seen"),
     resolved: column.moment("Ended", "resolved_at"),
     lasted: column.number("Lasted", (fault) => lasted(fault, at), duration),
     cause: column.text("Cause", "cause"),
-    jobs: column.text("Jobs to blame", (fault) => blamed(fault).join(", "), { cell: someJobs }),
+    jobs: column.jobs("Jobs to blame", blamed),
     sentence: column.prose("What happened", "sentence"),
   };
 }

@@ -60,14 +60,16 @@ function drawHeld(pen, rows) {
   }
 }
 
-function drawMarks({ ctx, x, pixel, column, top }, marks) {
+function drawMarks({ ctx, x, pixel, column, top, right }, marks) {
   Object.assign(ctx, { font: `${12 * pixel}px system-ui`, textAlign: "left", textBaseline: "top" });
   let free = -Infinity;
   for (const { at, text } of marks) {
     column(at, at, "bad");
-    if (x(at) < free) continue;
-    ctx.fillText(text, x(at) + 4 * pixel, top);
-    free = x(at) + ctx.measureText(text).width + 8 * pixel;
+    const width = ctx.measureText(text).width + 8 * pixel;
+    const left = x(at) <= right && x(at) + width > right ? x(at) - width : x(at);
+    if (left < free) continue;
+    ctx.fillText(text, left + 4 * pixel, top);
+    free = left + width;
   }
 }
 

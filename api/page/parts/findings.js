@@ -1,17 +1,17 @@
 // A list of findings, open or resolved.
 
 import { html } from "../ui.js";
-import { jobsLink, separated } from "./basics.js";
+import { Several } from "./basics.js";
 import * as column from "./columns.js";
 import { List } from "./list.js";
 
-const jobLinks = (_, { jobs }) => separated(jobs.map((job) => jobsLink("job", job)));
+const details = (text) => html`<${Several} parts=${text.split("; ")} few=${1} joint=";" />`;
 const OPEN = [
   column.worker,
   column.text("Kind", "kind"),
   column.moment("Since", "at"),
-  column.prose("Detail", "detail"),
-  column.text("Jobs", (row) => row.jobs.join(", "), { cell: jobLinks, kind: "some" }),
+  { ...column.prose("Detail", "detail"), cell: details },
+  column.jobs("Jobs", (row) => row.jobs),
 ];
 const RESOLVED = OPEN.toSpliced(3, 0, column.moment("Resolved", "resolved_at"));
 

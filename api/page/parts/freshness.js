@@ -7,6 +7,7 @@ import { duration, seconds, time } from "../data/times.js";
 import { html, useEffect, useState } from "../ui.js";
 
 const QUIET_SECONDS = 75; // A bridge polls every 30 s, so it has missed two.
+const AHEAD_SECONDS = 60; // Clocks may differ by so much.
 const UNHEARD_SECONDS = 10; // As after this machine has slept, before the feed has noticed.
 
 function useFreshness() {
@@ -23,20 +24,20 @@ function useFreshness() {
 
 export function Freshness() {
   const { clock, newest, reason, age } = useFreshness();
-  const text = newest
-    ? `Newest event ${duration(age)} ago`
-    : clock && !reason
-      ? "No events yet"
-      : "Connecting";
-  const tone = reason ? "bad" : newest && age <= QUIET_SECONDS ? "good" : "warn";
+  const when = age < -AHEAD_SECONDS ? `${duration(-age)} ahead` : `${duration(age)} ago`;
+  const waiting = clock && !reason ? "No events yet" : "Connecting";
+  const text = newest ? `Newest event ${when}` : waiting;
+  const isFresh = newest && -AHEAD_SECONDS <= age && age <= QUIET_SECONDS;
+  const tone = reason ? "bad" : isFresh ? "good" : "warn";
   return html`<span class="freshness ${tone}" title=${time(newest)}>${text}</span>`;
 }
 
 // No sentence counts the seconds, or a screen reader would never stop.
 function warning({ clock, newest, reason, age }) {
-  const last = newest ? `The newest event is of ${time(newest)} UTC.` : "";
+  const last = newest ? `The newest event is dated ${time(newest)} UTC.` : "";
   if (reason) return `Not up to date: ${reason.replace(/\.$/, "")}. ${last}`;
   if (age > QUIET_SECONDS) return `${last} If the cluster is running, check its bridge.`;
+  if (age < -AHEAD_SECONDS) return `${last} That is in the future: check the clock of its source.`;
   if (!clock?.silent_workers) return null;
   const partitions = Object.keys(clock.silent_partitions).join(", ");
   const silent = count(clock.silent_workers, "worker");

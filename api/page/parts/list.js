@@ -8,6 +8,8 @@ import { byName, bySize, count } from "../data/amounts.js";
 import { html, useMemo } from "../ui.js";
 import { Download } from "./basics.js";
 
+const LONG = 28; // Characters. Such a name may break, or it would push other columns out of sight.
+
 const isMissing = (value) => value === null || value === undefined || value === "";
 
 function textOf(column, row) {
@@ -17,7 +19,10 @@ function textOf(column, row) {
 
 function cellOf(column, row) {
   const value = column.value(row);
-  return isMissing(value) ? "-" : (column.cell?.(value, row) ?? textOf(column, row));
+  const content = isMissing(value) ? "-" : (column.cell?.(value, row) ?? textOf(column, row));
+  const kind = column.kind ?? (textOf(column, row).length > LONG ? "long" : "");
+  return html`<td class="${kind} ${content === "-" ? "missing" : ""}"
+    data-title=${column.title}>${content}</td>`;
 }
 
 function filtered(rows, columns, filter) {
@@ -90,7 +95,7 @@ export function List({
   const line = (row, index) =>
     html`<tr key=${rowKey ? JSON.stringify(rowKey(row)) : index}
       class=${marked?.(row) ? "marked" : null}>
-      ${columns.map((column) => html`<td class=${column.kind}>${cellOf(column, row)}</td>`)}
+      ${columns.map((column) => cellOf(column, row))}
     </tr>`;
 
   const range =

@@ -41,7 +41,8 @@ export function showPeriod(since, until) {
 }
 
 export function describe({ since, until }) {
-  return `From ${time(since) ?? "the start"} ${until ? `until ${time(until)}` : "on"}`;
+  if (!until) return since ? `Since ${time(since)} UTC` : "Since the start";
+  return `From ${time(since) ?? "the start"} until ${time(until)} UTC`;
 }
 
 export function Period({ usual, children }) {

@@ -1,6 +1,6 @@
 // What jobs reserved, against what their samples show that they used.
 
-import { count, hours, hoursUnit, minus, percent } from "../data/amounts.js";
+import { count, excess, hours, hoursUnit, percent } from "../data/amounts.js";
 import { getRows } from "../data/answers.js";
 import { Answered, Heading, Legend } from "../parts/basics.js";
 import * as column from "../parts/columns.js";
@@ -48,7 +48,7 @@ function show({ period, asked, rows }) {
     hoursOf("Reserved", "reserved_seconds"),
     column.number("Mean use", "used_share", percent),
     column.number("Peak use", "peak_share", percent),
-    hoursOf("Unneeded", (row) => minus(row.reserved_seconds, row.peak_seconds)),
+    hoursOf("Unneeded", (row) => excess(row.reserved_seconds, row.peak_seconds)),
     hoursOf("Unmeasured", "unmeasured_seconds"),
   ];
   return html`
@@ -71,16 +71,16 @@ function Worst({ rows, by, resource }) {
     <dt>${row.alias ?? row[by] ?? `No ${by}`}</dt>
     <dd>
       <span class="nested">
-        ${part("idle", row.reserved_seconds)}
         ${part("peak", row.peak_seconds)}
         ${part("full", row.used_seconds)}
+        ${part("reserved", row.reserved_seconds)}
       </span>
       <span>${percent(row.peak_share)} of ${hours(resource, row.reserved_seconds)}</span>
     </dd>`;
   return html`<div class="card">
-    <span class="quiet">The most unneeded: the peak's share of the
-      reserved ${hoursUnit(resource)}</span>
+    <span class="quiet">The peak's share of the reserved ${hoursUnit(resource)}, with the most
+      unneeded first</span>
     <dl class="bars">${rows.map(bar)}</dl>
-    <${Legend} entries=${[["idle", "Reserved"], ["peak", "Peak"], ["full", "Mean"]]} />
+    <${Legend} entries=${[["reserved", "Reserved"], ["peak", "Peak"], ["full", "Mean"]]} />
   </div>`;
 }

@@ -4,18 +4,13 @@ import { amended, to } from "../data/address.js";
 import { amount, amounts, count, figure, minus, signed } from "../data/amounts.js";
 import { get, useAnswer } from "../data/answers.js";
 import { duration, exactTime, time } from "../data/times.js";
-import { Answered, Badge, Download, jobsLink, Section, separated } from "../parts/basics.js";
+import { Answered, Badge, Download, Section } from "../parts/basics.js";
 import * as column from "../parts/columns.js";
 import { lasted, State } from "../parts/faults.js";
 import { List } from "../parts/list.js";
 import { html } from "../ui.js";
 
 const eventText = (event) => event && `${event.type} at ${exactTime(event.at)}`;
-const jobs = (title, field) =>
-  column.text(title, (row) => row[field].join(", "), {
-    kind: "some",
-    cell: (_, row) => separated(row[field].map((job) => jobsLink("job", job))),
-  });
 const CANDIDATES = [
   column.text("Cause", "cause"),
   column.label("job"),
@@ -62,7 +57,7 @@ function Summary({ episode, sentence, asked }) {
       <${Download} path="export" parameters=${asked} name="bug-report.jsonl">
         Export for a bug report<//>
       <a href=${before}>The worker just before</a>
-      <a href=${amended({ episode: null })}>Close the episode</a>
+      <a href=${amended({ episode: null })}>Hide this episode</a>
       <span class="quiet">The export holds job ids, accounts and users.</span>
     </div>
   </div>`;
@@ -79,8 +74,8 @@ function Details({ episode, steps: sentences, timeline, cut_short }) {
     column.text("Event", (step) => eventText(step.event) ?? step.window.map(eventText).join(", "), {
       kind: "some",
     }),
-    jobs("Jobs to blame", "jobs"),
-    jobs("Suspects", "suspects"),
+    column.jobs("Jobs to blame", (step) => step.jobs),
+    column.jobs("Suspects", (step) => step.suspects),
   ];
   const inWords = html`<details><summary>The steps in words</summary>
     <ol>${sentences.map((one) => html`<li>${one}</li>`)}</ol></details>`;

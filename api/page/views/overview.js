@@ -3,6 +3,7 @@
 import { to } from "../data/address.js";
 import { count, resourcesOf } from "../data/amounts.js";
 import { useTable } from "../data/answers.js";
+import { live } from "../data/live.js";
 import { Answered, Heading, ResourceChoices, Section } from "../parts/basics.js";
 import * as column from "../parts/columns.js";
 import { driftingWorkers, Faults, faultsOfTable } from "../parts/faults.js";
@@ -76,6 +77,9 @@ export function Overview({ address: { at, resource } }) {
 function Machines({ pools, drifting, chosen }) {
   const resources = useMemo(() => resourcesOf(pools, "capacity", "in_use"), [pools]);
   const resource = chosen ?? resources[0] ?? "cpu";
+  if (!pools.length && live.newest)
+    return html`<p class="quiet">No workers that are machines.${" "}
+      <a href=${to("counters")}>See the other counters</a></p>`;
   if (!pools.length)
     return html`<p class="quiet">No workers yet. Publish events with resledger publish, bridge or
       simulate.</p>`;

@@ -1,12 +1,11 @@
 // What jobs reserved and were charged, times how long they ran.
 
 import {
-  bySize,
   count,
+  excess,
   figure,
   hours,
   hoursUnit,
-  minus,
   resourcesOf,
   secondsPerUnit,
 } from "../data/amounts.js";
@@ -65,7 +64,7 @@ export function Usage({ address }) {
         <${ResourceChoices} resources=${resources} current=${resource} />
         <span class="quiet">${describe(period)}.</span>
       </div>
-      ${chart && html`<${UsageChart} resource=${resource} ...${chart} />`}
+      ${chart && html`<${UsageChart} resource=${resource} period=${period} ...${chart} />`}
       <${List} key=${resource} name="usage" rows=${rows} columns=${columns}
         order="-Reserved ${hoursUnit(resource)}" csv=${["usage", asked]}
         rowKey=${(row) => asked.by.map((name) => row[name])} none="No job ran in this period." />`;
@@ -86,9 +85,12 @@ export function Usage({ address }) {
 // The largest groups are asked for by name, since a row for every group and bucket can be too many.
 async function loadChart(asked, label, rows, resource, chosen, signal) {
   const reserved = (row) => figure(row.reserved_seconds, resource);
-  const ranked = [
-    ...new Set(rows.toSorted((a, b) => bySize(reserved(b), reserved(a))).map((row) => row[label])),
-  ];
+  const totalOf = (some) => some.reduce((sum, row) => sum + Number(reserved(row)), 0);
+  const ranked = [...Map.groupBy(rows, (row) => row[label])]
+    .map(([name, some]) => ({ name, total: totalOf(some) }))
+    .filter(({ total }) => total)
+    .sort((a, b) => b.total - a.total)
+    .map(({ name }) => name);
   const names = ranked.slice(0, LAYERS);
   if (!names.length) return null;
   const { bucket, rows: totals } = await getBuckets("usage", { ...asked, by: "" }, chosen, signal);
@@ -103,10 +105,8 @@ async function loadChart(asked, label, rows, resource, chosen, signal) {
     byBucket(parts.filter((row) => row[label] === name)),
   ]);
   const rest = byBucket(totals);
-  for (const row of parts) {
-    const left = minus(rest.get(row.bucket) ?? 0, reserved(row));
-    rest.set(row.bucket, left.startsWith("-") ? 0 : left); // The log moves between the two answers.
-  }
+  // The log moves between the two answers, so the parts may come to more than the total.
+  for (const row of parts) rest.set(row.bucket, excess(rest.get(row.bucket) ?? 0, reserved(row)));
   return {
     bucket,
     starts: totals.map((row) => row.bucket),
@@ -115,7 +115,7 @@ async function loadChart(asked, label, rows, resource, chosen, signal) {
   };
 }
 
-function UsageChart({ resource, bucket, starts, layers, rest }) {
+function UsageChart({ resource, period, bucket, starts, layers, rest }) {
   const layer = (name, look, seconds) => ({
     name,
     look,
@@ -124,7 +124,7 @@ function UsageChart({ resource, bucket, starts, layers, rest }) {
   });
   const stack = layers.map(([name, seconds], place) => layer(name, `series-${place + 1}`, seconds));
   return html`<${StackedBars} title="Reserved ${hoursUnit(resource)} in each ${bucket}"
-    bucket=${bucket} starts=${starts}
+    period=${period} bucket=${bucket} starts=${starts}
     layers=${rest ? [...stack, layer("All others", "closed", rest)] : stack}
-      tick=${(value) => count(value)} />`;
+    tick=${(value) => count(value)} />`;
 }

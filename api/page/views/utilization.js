@@ -51,7 +51,7 @@ export function Utilization({ address }) {
         <${ResourceChoices} resources=${resources} current=${resource} />
         <span class="quiet">${describe(period)}.</span>
       </div>
-      <${Shares} resource=${resource} ...${chart} />
+      <${Shares} resource=${resource} period=${period} ...${chart} />
       <${List} key=${resource} name="utilization" rows=${rows} columns=${columns}
         csv=${["utilization", asked]}
         none="No worker offered capacity in this period." />`;
@@ -69,7 +69,7 @@ export function Utilization({ address }) {
     <${Answered} answer=${answer} keeps>${show}<//>`;
 }
 
-function Shares({ resource, bucket, rows }) {
+function Shares({ resource, period, bucket, rows }) {
   const buckets = Map.groupBy(rows, (row) => row.bucket);
   const layers = STATES.map(([name, look]) => {
     const value = (start) =>
@@ -82,6 +82,6 @@ function Shares({ resource, bucket, rows }) {
     return { name, look, value, text: (start) => percent(value(start)) };
   });
   return html`<${StackedBars} title="Share of ${resource} in each ${bucket}" bucket=${bucket}
-    starts=${[...buckets.keys()]}
+    period=${period} starts=${[...buckets.keys()]}
     layers=${layers} high=${1} tick=${(share) => `${Math.round(100 * share)}%`} />`;
 }
