@@ -1,4 +1,4 @@
-"""Prometheus metrics. Each is of this stream worker alone, so that they can be summed."""
+"""Prometheus metrics. Those made here are of this stream worker alone, so they can be summed."""
 
 import asyncio
 import time

@@ -132,6 +132,13 @@ def test_a_freeze_with_no_report_since_is_shaded(page, url):
     assert found == [False, False, True, True]
 
 
+def test_the_time_axis_goes_to_the_only_panel_of_a_resource_with_no_reports(page, url):
+    visit(page, url, "?worker=gpu3&resource=cpu")
+    link(page, "gpu").first.click()
+    expect(page.get_by_text("The scheduler has not reported on gpu")).to_be_visible()
+    assert page.locator(".panel > div").evaluate("(box) => box.plot.height == box.clientHeight")
+
+
 def test_from_the_overview_to_a_bug_report(page, url, tmp_path):
     visit(page, url)
     headings = page.get_by_role("heading", level=2).all_inner_texts()
@@ -256,6 +263,9 @@ def test_the_map_tells_idle_from_closed_and_from_having_none(page, url):
         "n1: OK, has no gpu",
     ]
     assert len(set(looks.values())) == 5
+    visit(page, url, "?resource=__proto__")
+    cell.press("Home")
+    expect(page.locator(".pointed")).to_contain_text("__proto__ 1 of no declared capacity")
 
 
 def hours(seconds, unit=1):

@@ -12,7 +12,7 @@ export const FOLLOWED = {
   withheld: "withheld?ongoing=true",
 };
 
-export class Refusal extends Error {
+class Refusal extends Error {
   constructor(status, message) {
     super(message);
     this.status = status;

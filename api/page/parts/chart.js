@@ -1,5 +1,5 @@
 // Panels above one another on one time axis, with a readout. uPlot draws the axes and takes the
-// drag that zooms. Each panel draws its own data, so nothing is joined up that it does not join.
+// drag that zooms. Each panel draws its own data, and so decides where a line breaks.
 //
 // A panel is {title, height, low, high, steps, tick(value), draw(pen)}. The cursor rests on one of
 // the `stops`, which are sorted times, and `readout(index)` gives its [term, text] pairs.
@@ -77,7 +77,7 @@ function Plot(props) {
     if (!width) return;
     plot.current = new uPlot(options(latest, width), [[0], [0]], box.current);
     return () => plot.current.destroy();
-  }, [width, isDark]);
+  }, [width, isDark, props.hasTimes]);
   // The data is a dummy. Setting it has uPlot ask for the ranges and draw again.
   useLayoutEffect(() => void plot.current?.setData([[0], [0]]));
   return html`<div class="panel">

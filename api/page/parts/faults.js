@@ -26,7 +26,8 @@ export function faultsOfAudit({ faults, episodes }) {
   }));
 }
 
-// The `drift` table has no faults. Episodes that began and ended together, for one cause, stand in.
+// Only an audit groups episodes into faults. For the `drift` table, those of one worker that began
+// and ended together, for one cause, are taken as one.
 export function faultsOfTable(episodes) {
   const alike = Map.groupBy(episodes, (one) =>
     JSON.stringify([one.worker, one.first_seen, one.resolved_at, one.cause]),
@@ -38,16 +39,8 @@ export function faultsOfTable(episodes) {
   }));
 }
 
-// Of its worker's chart, from a little before its first mistake until a little after its end.
-export function episodeAddress({
-  worker,
-  resource,
-  basis,
-  first_seen,
-  last_seen,
-  resolved_at,
-  steps,
-}) {
+// Its worker's view, from a little before its first mistake until a little after its end.
+function episodeAddress({ worker, resource, basis, first_seen, last_seen, resolved_at, steps }) {
   const first = Math.min(
     ...[first_seen, steps[0]?.since, steps[0]?.event?.at].filter(Boolean).map(seconds),
   );

@@ -57,7 +57,8 @@ export function Select({ label, name, options, value }) {
   </label>`;
 }
 
-const FILTERS = {
+export const JOB_FILTERS = ["job", "account", "user", "partition", "qos", "hosts"];
+const LABELS = {
   job: "Job",
   account: "Account",
   user: "User",
@@ -69,7 +70,7 @@ export function Filters({ names }) {
   return names.map((name) =>
     name === "hosts"
       ? html`<${Field} label="Workers" name="hosts" placeholder="gpu[01-04]" />`
-      : html`<${Field} label=${FILTERS[name]} name=${name} />`,
+      : html`<${Field} label=${LABELS[name]} name=${name} />`,
   );
 }
 

@@ -31,7 +31,7 @@ function layout(number, width) {
   };
 }
 
-function paintCell(ctx, looks, [x, y, width, height], { share, closed, frozen, drifting }) {
+function paintCell(ctx, looks, [x, y, width, height], { share, used, closed, frozen, drifting }) {
   const fill = (look, alpha = 1) => {
     Object.assign(ctx, { fillStyle: looks[look], globalAlpha: alpha });
     ctx.fillRect(x, y, width, height);
@@ -43,6 +43,10 @@ function paintCell(ctx, looks, [x, y, width, height], { share, closed, frozen, d
   };
   if (share === null) frame("quiet", 1);
   else fill("idle");
+  if (share === null && used) {
+    ctx.fillStyle = looks.full;
+    ctx.fillRect(x + width / 2 - height / 4, y + height / 4, height / 2, height / 2);
+  }
   if (share) fill("full", 0.15 + 0.85 * Math.min(1, share));
   if (closed || frozen) {
     // Opposite corners, so that neither is told by its colour alone.
@@ -65,7 +69,8 @@ function paintName(ctx, looks, [x, y, width], name) {
 function stateOf(pool, resource, drifting) {
   const [used, capacity] = [pool.in_use, pool.capacity].map((one) => Number(figure(one, resource)));
   return {
-    share: capacity ? used / capacity : used ? 1 : null,
+    share: capacity ? used / capacity : null,
+    used,
     closed: pool.status === "CLOSED" || pool.status === "REMOVED",
     frozen: pool.frozen,
     drifting: drifting.has(pool.worker),
@@ -76,11 +81,12 @@ function describe(pool, resource, drifting) {
   const [used, capacity] = [pool.in_use, pool.capacity].map((one) =>
     amount(resource, figure(one, resource)),
   );
-  const { share, drifting: drifts } = stateOf(pool, resource, drifting);
+  const state = stateOf(pool, resource, drifting);
+  const use = `${resource} ${used} of ${state.share === null ? "no declared capacity" : capacity}`;
   return [
     `${pool.worker}: ${pool.status}${pool.reason ? ` (${pool.reason})` : ""}`,
-    drifts && "drifting",
-    share === null ? `has no ${resource}` : `${resource} ${used} of ${capacity}`,
+    state.drifting && "drifting",
+    state.share === null && !state.used ? `has no ${resource}` : use,
   ]
     .filter(Boolean)
     .join(", ");
@@ -144,6 +150,7 @@ export function ClusterMap({ pools, resource, drifting }) {
     ["idle", "Idle"],
     ["full", "Full"],
     ["none", `Has no ${resource}`],
+    ["none undeclared", "In use, capacity unknown"],
     ["closed-cell", "Closed"],
     ["frozen-cell", "Frozen"],
     ["drifting", "Drifting"],

@@ -4,13 +4,12 @@ import { count, excess, hours, hoursUnit, percent } from "../data/amounts.js";
 import { getRows } from "../data/answers.js";
 import { Answered, Heading, Legend } from "../parts/basics.js";
 import * as column from "../parts/columns.js";
-import { Field, Filters, Form, filtersIn, Select } from "../parts/form.js";
+import { Field, Filters, Form, filtersIn, JOB_FILTERS, Select } from "../parts/form.js";
 import { List } from "../parts/list.js";
 import { describe, Period, usePeriodAnswer } from "../parts/period.js";
 import { html } from "../ui.js";
 
 const USUAL = "30d";
-const FILTERS = ["account", "user", "partition", "qos", "hosts", "job"];
 const GROUPS = [["user"], ["account"], ["partition"], ["qos", "QOS"], ["worker"], ["job"]];
 const MOST_JOBS = 10_000;
 const BARS = 10;
@@ -19,7 +18,7 @@ export function Efficiency({ address }) {
   const by = GROUPS.find(([name]) => name === address.by)?.[0] ?? "user";
   const { resource = "mem" } = address;
   const question = {
-    ...filtersIn(address, FILTERS),
+    ...filtersIn(address, JOB_FILTERS),
     by,
     resource,
     top: by === "job" ? MOST_JOBS : null,
@@ -35,7 +34,7 @@ export function Efficiency({ address }) {
     <${Period} usual=${USUAL} />
     <${Form} label="Which jobs">
       <${Select} label="By" name="by" options=${GROUPS} value=${by} />
-      <${Field} label="Resource" name="resource" value=${resource} /><${Filters} names=${FILTERS} />
+      <${Field} label="Resource" name="resource" value=${resource} /><${Filters} names=${JOB_FILTERS} />
     <//>
     <${Answered} answer=${usePeriodAnswer(load, question, USUAL)} keeps>${show}<//>`;
 }

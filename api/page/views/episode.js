@@ -21,7 +21,7 @@ export function isChosen({ first_seen, resource, basis }, address) {
   return first_seen === address.episode && resource === address.resource && basis === address.basis;
 }
 
-// Its child, the chart, goes between the sentence and the details. With no episode it is all.
+// Its child, the chart, goes between the sentence and the details, or alone if none is chosen.
 export function Episode({ address, episode, children }) {
   const { worker, resource, basis, episode: first_seen } = address;
   const asked = { worker, resource, basis, first_seen };

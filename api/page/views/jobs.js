@@ -5,16 +5,15 @@ import { count } from "../data/amounts.js";
 import { getRows, useTable } from "../data/answers.js";
 import { useLive } from "../data/live.js";
 import { Answered, Heading, Section } from "../parts/basics.js";
-import { AsOf, Filters, Form, filtersIn } from "../parts/form.js";
+import { AsOf, Filters, Form, filtersIn, JOB_FILTERS } from "../parts/form.js";
 import { JobList, RunList } from "../parts/jobs.js";
 import { describe, Period, usePeriodAnswer } from "../parts/period.js";
 import { html } from "../ui.js";
 
-const FILTERS = ["job", "account", "user", "partition", "qos", "hosts"];
 const MOST_UNASKED = 20_000; // Jobs. So many are 6 MB.
 
 export function Jobs({ address }) {
-  const where = filtersIn(address, [...FILTERS, "worker"]);
+  const where = filtersIn(address, [...JOB_FILTERS, "worker"]);
   const isFiltered = Object.keys(where).length > 0;
   const { job, ...labels } = where;
   const title = Object.entries(where).map(
@@ -27,7 +26,7 @@ export function Jobs({ address }) {
   const isWanted = isFiltered || address.all;
   return html`
     <${Heading} title=${isFiltered ? `Jobs: ${title.join(", ")}` : "Jobs"}><${AsOf} /><//>
-    <${Form} label="Which jobs" clears=${{ worker: null }}><${Filters} names=${FILTERS} /><//>
+    <${Form} label="Which jobs" clears=${{ worker: null }}><${Filters} names=${JOB_FILTERS} /><//>
     ${isFiltered && !where.worker && links}
     ${!job && html`<${Running} where=${labels} isWanted=${isWanted} at=${address.at} />`}
     ${isFiltered && html`<${Runs} where=${where} usual=${job ? "all" : "24h"} />`}`;

@@ -13,13 +13,12 @@ import { getRows } from "../data/answers.js";
 import { Answered, Heading, ResourceChoices } from "../parts/basics.js";
 import { BucketSelect, getBuckets, StackedBars } from "../parts/buckets.js";
 import * as column from "../parts/columns.js";
-import { Filters, Form, filtersIn, Select } from "../parts/form.js";
+import { Filters, Form, filtersIn, JOB_FILTERS, Select } from "../parts/form.js";
 import { List } from "../parts/list.js";
 import { describe, Period, usePeriodAnswer } from "../parts/period.js";
 import { html } from "../ui.js";
 
 const USUAL = "30d";
-const FILTERS = ["account", "user", "partition", "qos", "hosts", "job"];
 const GROUPS = [
   ["account"],
   ["user"],
@@ -33,7 +32,7 @@ const LAYERS = 6;
 
 export function Usage({ address }) {
   const group = GROUPS.find(([name]) => name === address.by)?.[0] ?? "account";
-  const [rollup, where] = [group === "tree" || undefined, filtersIn(address, FILTERS)];
+  const [rollup, where] = [group === "tree" || undefined, filtersIn(address, JOB_FILTERS)];
   const by = rollup ? ["account"] : group.split(",");
 
   async function load(period, signal) {
@@ -77,7 +76,7 @@ export function Usage({ address }) {
     <${Form} label="Which usage">
       <${Select} label="By" name="by" options=${GROUPS} value=${group} />
       <${BucketSelect} />
-      <${Filters} names=${FILTERS} />
+      <${Filters} names=${JOB_FILTERS} />
     <//>
     <${Answered} answer=${answer} keeps>${show}<//>`;
 }
