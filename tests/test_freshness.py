@@ -6,7 +6,7 @@ import time
 import aiohttp
 
 from resledger.api import Client
-from resledger.projections import ROUNDS
+from resledger.projections import ROUNDS, audit_events
 from resledger.streams import Producer
 
 from support import ask, event, eventually, run
@@ -24,6 +24,7 @@ async def test_our_own_rounds_are_no_sign_of_life_and_one_dead_source_shows(embe
             event("partition_defined", 1, partition="slurm", workers=["s1", "down"]),
             event("partition_defined", 1, partition="k8s", workers=["k1", "k2"]),
             *reported("s1", began - 94),
+            *reported("s2", began - 124),
             *reported("k1", began - 1000),
             *reported("k2", began - 990),
             # Nothing is expected of these two.
@@ -48,3 +49,8 @@ async def test_our_own_rounds_are_no_sign_of_life_and_one_dead_source_shows(embe
     assert "k[1-2], whose events have stopped" in done.stdout
     assert int(re.search(r"The newest event is (\d+) s old", done.stderr)[1]) >= 94
     assert ask("audit", log) == ask("audit", url) == ask("audit", log, "--at", began)
+
+
+def test_one_fast_clock_makes_no_other_worker_silent():
+    events = *reported("n1", 100), *reported("n2", 100), *reported("fast", 3000)
+    assert audit_events(events).silent == []

@@ -17,6 +17,8 @@ from resledger.projections.drift.silence import SILENCE, Heard, last_heard
 from resledger.projections.drift.state import Reading, Run, Series
 from resledger.projections.drift.timing import timing_row
 from resledger.projections.drift.withheld import withheld_rows
+from resledger.projections.fold.clock import cluster_time
+from resledger.projections.fold.facts import NEVER
 from resledger.projections.fold.fixed_point import exact
 from resledger.projections.fold.pool import Pool
 from resledger.schemas.events import PoolReported
@@ -206,7 +208,7 @@ def _freshness(tally: Tally) -> tuple[datetime | None, list[SilentWorker]]:
     heard = sorted(one for one in tally.heard if tally.scope.has(one.worker))
     if not heard:
         return None, []
-    latest = max(one.latest_at for one in heard)
-    long_ago = min(latest, tally.scope.until) - SILENCE
+    times = [one.latest_at for one in heard]
+    long_ago = min(cluster_time(NEVER, times), tally.scope.until) - SILENCE
     silent = [one for one in heard if one.is_reported and one.latest_at < long_ago]
-    return as_datetime(latest), [SilentWorker(name, as_datetime(at)) for name, at, _ in silent]
+    return as_datetime(max(times)), [SilentWorker(name, as_datetime(at)) for name, at, _ in silent]
