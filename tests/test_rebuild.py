@@ -1,11 +1,14 @@
 """Damage to the live fold, which no event can cause, and what the next round does about it."""
 
+from dataclasses import fields
 from inspect import isdatadescriptor
+from types import NoneType
 
 import pytest
 
 from resledger.projections import FINDINGS, JOBS, POOLS, ROUNDS, Ledger
 from resledger.projections.fold.facts import Job, Worker
+from resledger.projections.fold.log_point import LogPoint
 from resledger.projections.fold.pool import Pool
 
 from support import event
@@ -19,7 +22,7 @@ LOG = [
 FACTS = {
     **dict.fromkeys(["started_at", "changed_at", "placed_offset", "placed_at"], 77),
     **dict.fromkeys(["suspended_at", "resumed_at"], 77),
-    **dict.fromkeys(["account", "user", "partition", "qos", "alias"], "other"),
+    "labels": ("2_5", None, None, None, None),
     "devices": {"gpu": ("0",)},
     "holds": (),
     "billed": {"billing": 1},
@@ -91,9 +94,19 @@ def test_a_round_compares_every_fact_of_a_job(fact):
 
 
 def test_that_is_every_fact_of_a_job():
-    views = {"placed", "reserved", "samples"}
+    views = {"placed", "reserved", "samples", "alias", "account", "user", "partition", "qos"}
     stored = {name for name, kind in vars(Job).items() if isdatadescriptor(kind)} - views
     assert stored == FACTS.keys()
+
+
+@pytest.mark.parametrize("fact", [one.name for one in fields(Worker) if one.name != "jobs"])
+def test_a_round_compares_every_fact_of_a_worker(fact):
+    ledger, point = Ledger().fold(LOG), LogPoint(0, 0)
+    worker = ledger.shards[0].pools["n1"].worker
+    others = {int: 77, str: "CLOSED", dict: {"cpu": 1}, NoneType: point}
+    setattr(worker, fact, "other" if fact == "reason" else others[type(getattr(worker, fact))])
+    (found,) = corrections(ledger.fold([ROUND]))
+    assert (found.kind, f"{fact} differed" in found.detail) == ("worker-corrected", True)
 
 
 def test_the_healed_state_is_a_copy_so_the_same_damage_is_healed_again():

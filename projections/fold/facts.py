@@ -6,6 +6,7 @@ to C structs.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from sys import intern
 from typing import Final, cast, final
 
@@ -18,6 +19,15 @@ from resledger.schemas.events import MAX_RESOURCES, Kind, Status
 
 NEVER: Final = -1  # Before every event.
 ABSENT: Final = -1  # Less than every amount.
+
+Labels = tuple[str | None, ...]  # A job's alias, account, user, partition and QOS.
+_UNLABELLED: Final[Labels] = (None,) * 5
+
+
+@lru_cache(maxsize=1 << 14)
+def _shared(labels: Labels) -> Labels:
+    """Or a million jobs would each keep their own."""
+    return labels[:1] + tuple([intern(one) if one else None for one in labels[1:]])
 
 
 @final
@@ -45,8 +55,6 @@ class Hold:
 @mypyc_attr(acyclic=True)
 class Job:
     __slots__ = (
-        "account",
-        "alias",
         "billed",
         "changed_at",
         "devices",
@@ -54,32 +62,27 @@ class Job:
         "estimated",
         "holds",
         "is_rerun",
-        "partition",
+        "labels",
         "placed_at",
         "placed_offset",
-        "qos",
         "resumed_at",
         "started_at",
         "suspended",
         "suspended_at",
-        "user",
     )
 
     def __init__(self, started_at: int, changed_at: int) -> None:
         self.started_at = started_at
         self.changed_at = changed_at
-        self.is_rerun = False  # Whether an earlier run had the same id.
         self.holds: tuple[Hold, ...] = ()  # So few that a search beats a dict, and is smaller.
-        self.account: str | None = None
-        self.user: str | None = None
-        self.partition: str | None = None
+        self.labels = _UNLABELLED
         self.devices: dict[str, tuple[str, ...]] | None = None
-        self.placed_offset = self.placed_at = NEVER
-        self.qos: str | None = None
-        self.alias: str | None = None
         self.billed: dict[str, int] | None = None
-        self.estimated = self.double_booked = self.suspended = False
+        self.placed_offset = self.placed_at = NEVER
         self.suspended_at = self.resumed_at = NEVER  # Of its last suspension.
+        # The flags come last, so that they are packed into one word.
+        self.is_rerun = False  # Whether an earlier run had the same id.
+        self.estimated = self.double_booked = self.suspended = False
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Job) or len(self.holds) != len(other.holds):
@@ -93,14 +96,10 @@ class Job:
             self.started_at == other.started_at
             and self.changed_at == other.changed_at
             and self.is_rerun == other.is_rerun
-            and self.account == other.account
-            and self.user == other.user
-            and self.partition == other.partition
+            and (self.labels is other.labels or self.labels == other.labels)
             and (self.devices is other.devices or self.devices == other.devices)
             and self.placed_offset == other.placed_offset
             and self.placed_at == other.placed_at
-            and self.qos == other.qos
-            and self.alias == other.alias
             and (self.billed is other.billed or self.billed == other.billed)
             and self.estimated == other.estimated
             and self.double_booked == other.double_booked
@@ -147,25 +146,12 @@ class Job:
             return whole
         return min(whole, hold.reserved // max(1, len(self.devices.get(resource, ()))))
 
-    def label(
-        self,
-        account: str | None,
-        user: str | None,
-        partition: str | None,
-        qos: str | None,
-        alias: str | None,
-    ) -> None:
+    def label(self, given: Labels) -> None:
         """Take whichever labels are given."""
-        if account is not None:
-            self.account = intern(account)
-        if user is not None:
-            self.user = intern(user)
-        if partition is not None:
-            self.partition = intern(partition)
-        if qos is not None:
-            self.qos = intern(qos)
-        if alias is not None:
-            self.alias = alias
+        if self.labels is _UNLABELLED:
+            self.labels = _shared(given)
+        elif given != self.labels:
+            self.labels = _shared(tuple([new or old for new, old in zip(given, self.labels)]))
 
     def set_suspended(self, suspended: bool, at: int) -> None:
         if suspended and not self.suspended:
@@ -176,6 +162,26 @@ class Job:
 
     def place(self, offset: int, at: int) -> None:
         self.placed_offset, self.placed_at = offset, at
+
+    @property
+    def alias(self) -> str | None:
+        return self.labels[0]
+
+    @property
+    def account(self) -> str | None:
+        return self.labels[1]
+
+    @property
+    def user(self) -> str | None:
+        return self.labels[2]
+
+    @property
+    def partition(self) -> str | None:
+        return self.labels[3]
+
+    @property
+    def qos(self) -> str | None:
+        return self.labels[4]
 
     @property
     def placed(self) -> LogPoint:
@@ -199,7 +205,7 @@ class Job:
 
 
 @final
-@dataclass
+@dataclass(eq=False)
 class Worker:
     status: Status = "OK"
     capacity: dict[str, int] = field(default_factory=dict)
@@ -220,6 +226,30 @@ class Worker:
     kind: Kind = "machine"
     reason: str | None = None  # For its status.
     accounted_until: int = NEVER  # The latest end among its accounted runs.
+
+    def __eq__(self, other: object) -> bool:
+        """The one that `dataclass` writes is not compiled, and each round compares every worker."""
+        return (
+            isinstance(other, Worker)
+            and self.status == other.status
+            and self.capacity == other.capacity
+            and self.devices == other.devices
+            and self.jobs == other.jobs
+            and self.ends == other.ends
+            and self.losses == other.losses
+            and self.latest_at == other.latest_at
+            and self.declared_at == other.declared_at
+            and self.status_at == other.status_at
+            and self.resynced_at == other.resynced_at
+            and self.reported_at == other.reported_at
+            and self.frozen_since == other.frozen_since
+            and self.declared == other.declared
+            and self.lost == other.lost
+            and self.adopted == other.adopted
+            and self.kind == other.kind
+            and self.reason == other.reason
+            and self.accounted_until == other.accounted_until
+        )
 
     @property
     def frozen(self) -> bool:

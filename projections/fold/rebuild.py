@@ -45,9 +45,9 @@ class Rebuild:
         self._listener = rules.ChargeListener(Counter())
 
     def apply(self, offset: int, event: WorkerEvent) -> rules.Refusal:
-        rebuilt = self.workers.get(event.worker)
+        rebuilt = self.workers.get(name := event.worker)
         if rebuilt is None:
-            rebuilt = self.workers[event.worker] = RebuiltWorker(Worker(), {})
+            rebuilt = self.workers[name] = RebuiltWorker(Worker(), {})
         worker, rebuilt.changed = rebuilt.worker, True
         was_frozen = worker.frozen_since is not None
         self.witness.before(event, worker)

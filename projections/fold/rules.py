@@ -11,9 +11,10 @@ What a rule keeps from an event it copies, so the two never share anything mutab
 
 from collections import Counter
 from collections.abc import Callable, Mapping
+from sys import intern
 from typing import Any, Final, cast
 
-from resledger.projections.fold.facts import ABSENT, NEVER, Hold, Job, Worker
+from resledger.projections.fold.facts import ABSENT, NEVER, Hold, Job, Labels, Worker
 from resledger.projections.fold.fixed_point import fixed, fixed_all, is_measured
 from resledger.projections.fold.log_point import LogPoint, Loss
 from resledger.schemas.amounts import Amount
@@ -176,8 +177,9 @@ def _tick(worker: Worker, event: Rusage, listener: ChargeListener) -> Refusal:
     """Rules 3 and 8."""
     if worker.frozen_since is not None:
         return "skipped-tick-frozen"
-    at = event.at
-    for resource, samples in cast("dict[str, dict[str, Amount]]", event.usage).items():
+    at = int(event.at)
+    for stated, samples in cast("dict[str, dict[str, Amount]]", event.usage).items():
+        resource = intern(stated)  # As the holds' are, so that they compare at once.
         for name, amount in samples.items():
             job, sample = worker.jobs.get(name), fixed(resource, amount)
             if not is_measured(resource, sample):
@@ -220,7 +222,7 @@ def _resync(worker: Worker, event: Resync, listener: ChargeListener) -> Refusal:
             job.is_rerun = job.is_rerun or NEVER < job.started_at < started_at
             job.started_at = max(job.started_at, started_at)
             account, partition = job.account, job.partition
-            job.label(listed.account, listed.user, listed.partition, listed.qos, listed.alias)
+            job.label(_labels(listed))
             if job.account != account or job.partition != partition:
                 job.place(listener.offset, at)
             listener.release(name, job)
@@ -262,10 +264,14 @@ def _track(
 ) -> None:
     _account_for(worker, name)
     worker.jobs[name] = job
-    job.label(stated.account, stated.user, stated.partition, stated.qos, stated.alias)
+    job.label(_labels(stated))
     job.estimated = stated.estimated
     job.place(listener.offset, job.changed_at)
     _reserve(name, job, stated, job.changed_at, listener)
+
+
+def _labels(stated: JobStarted | ListedJob) -> Labels:
+    return stated.alias, stated.account, stated.user, stated.partition, stated.qos
 
 
 def _reserve(

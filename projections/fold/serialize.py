@@ -49,7 +49,7 @@ def _restore_job(saved: SavedJob) -> Job:
     job = Job(started_at, changed_at)
     job.is_rerun = is_rerun
     job.place(offset, at)
-    job.label(account, user, partition, qos, alias)
+    job.label((alias, account, user, partition, qos))
     job.billed = None if billed is None else billed.copy()
     job.estimated, job.double_booked = estimated, double_booked
     job.suspended_at, job.resumed_at = suspended_at, resumed_at

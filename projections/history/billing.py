@@ -14,13 +14,13 @@ the rest after that, and the 2 s before, so only the record is billed. Were it `
 
 from typing import Any
 
+from resledger.projections.fold.facts import Labels
 from resledger.projections.fold.rules import MAX_SKEW
 from resledger.projections.history.evidence import (
     OPEN,
     Evidence,
     Holding,
     JobKey,
-    Labels,
     Observed,
     Record,
     Stretch,

@@ -4,13 +4,13 @@ from typing import Final
 
 from msgspec import Struct
 
+from resledger.projections.fold.facts import Labels
 from resledger.projections.fold.saved import SavedFacts
 from resledger.schemas.times import END_OF_TIME
 
 OPEN: Final = END_OF_TIME + 1  # The end of what has not ended.
 
 JobKey = tuple[str, str]  # A worker and a job.
-Labels = tuple[str | None, ...]  # The alias, account, user, partition and QOS.
 
 
 class Holding(Struct, frozen=True, gc=False, array_like=True):

@@ -10,7 +10,6 @@ from resledger.projections.history.evidence import (
     OPEN,
     Holding,
     JobKey,
-    Labels,
     Observed,
     SavedMeter,
     SavedRun,
@@ -35,6 +34,7 @@ class Meter:
         self.overage_since = 0
         self.overage_area = 0  # Overages times microseconds, up to `overage_since`. It is exact.
         self.exceeded = False
+        self.next: Meter | None = None  # The run's. A tuple of one would take half as much again.
 
     def advance(self, at: int) -> None:
         if at > self.sampled_at:
@@ -84,13 +84,28 @@ class OpenRun:
         self.start = self.since = start  # The second is of the present stretch.
         self.changed_at = start  # An event dated earlier than this takes effect at this time.
         self.limit = limit  # Where a later run of the job, which the log had first, begins.
-        self.contested = contested  # A record may bear on it.
         self.stretches: tuple[Stretch, ...] = ()
-        self.meters: tuple[Meter, ...] = ()
-        self.labels = _labels(job)
+        self.first_meter: Meter | None = None
+        self.labels = job.labels
         self.holds = _billed(job)  # Only their reservations count, which never change.
         self.devices = job.devices
         self.suspended = job.suspended
+        self.contested = contested  # A record may bear on it.
+
+    @property
+    def meters(self) -> list[Meter]:
+        found, meter = [], self.first_meter
+        while meter is not None:
+            found.append(meter)
+            meter = meter.next
+        return found
+
+    def add_meter(self, meter: Meter) -> Meter:
+        if self.first_meter is None:
+            self.first_meter = meter
+        else:
+            self.meters[-1].next = meter
+        return meter
 
     def follow(self, equal: Job) -> None:
         self.job, self.holds = equal, _billed(equal)
@@ -98,7 +113,7 @@ class OpenRun:
     def restate(self, at: int, overage: list[Row]) -> None:
         """After an event that may have changed the job in any way."""
         job = self.job
-        labels, holds = _labels(job), _billed(job)
+        labels, holds = job.labels, _billed(job)
         if (
             labels != self.labels
             or not (_is_within(holds, self.holds) and _is_within(self.holds, holds))
@@ -121,10 +136,7 @@ class OpenRun:
     def sample(self, resource: str, at: int, overage: list[Row]) -> None:
         hold = self.job.find(resource)
         if hold is not None and hold.sample != ABSENT:
-            meter = self._meter(resource)
-            if meter is None:
-                meter = Meter(hold.resource)
-                self.meters += (meter,)
+            meter = self._meter(resource) or self.add_meter(Meter(hold.resource))
             self._read(meter, hold, at, overage)
 
     def observed(self, end: int, latest_at: int, overage: list[Row]) -> Observed:
@@ -136,10 +148,10 @@ class OpenRun:
         return Observed(self.start, max(self.start, end), stretches)
 
     def _meter(self, resource: str) -> Meter | None:
-        for meter in self.meters:
-            if meter.resource == resource:
-                return meter
-        return None
+        meter = self.first_meter
+        while meter is not None and meter.resource != resource:
+            meter = meter.next
+        return meter
 
     def _read(self, meter: Meter, hold: Hold | None, at: int, overage: list[Row]) -> None:
         meter.advance(max(at, self.since))
@@ -199,12 +211,9 @@ class OpenRun:
 def restore_run(key: JobKey, job: Job, saved: SavedRun) -> OpenRun:
     run = OpenRun(key, job, saved.start, saved.limit, saved.contested)
     run.since, run.changed_at, run.stretches = saved.since, saved.changed_at, saved.stretches
-    run.meters = tuple([_restore_meter(meter) for meter in saved.meters])
+    for meter in saved.meters:
+        run.add_meter(_restore_meter(meter))
     return run
-
-
-def _labels(job: Job) -> Labels:
-    return job.alias, job.account, job.user, job.partition, job.qos
 
 
 def _billed(job: Job) -> tuple[Hold, ...]:

@@ -23,7 +23,9 @@ class TimeIndex:
     def note(self, start: int, batch: EventBatch) -> None:
         earliest, least, greatest = _EMPTY
         for _, event in batch.events:
-            earliest = min(earliest, event.at)
+            at: int = event.at
+            if at < earliest:
+                earliest = at
             if type(event) is Round:
                 least, greatest = min(least, event.round), max(greatest, event.round)
         if batch.rejected:  # They count at any moment, and a later release may read them.

@@ -1,9 +1,11 @@
 """Reading partitions of any topic, in no consumer group."""
 
 import asyncio
+from collections import OrderedDict
 from collections.abc import AsyncGenerator, Mapping
 from typing import Any, Final
 
+from aiokafka.consumer.fetcher import FetchResult
 from aiokafka.errors import OffsetOutOfRangeError
 
 from resledger.schemas.errors import Unreachable
@@ -20,6 +22,19 @@ from resledger.streams.log.kafka.client import (
 from resledger.streams.log.protocol import RecordBatch, RecordsGone
 
 _BATCH_RECORDS: Final = 2000
+
+
+class _Fetched(OrderedDict[Any, Any]):
+    """Makes one consumer give its parser's own records.
+
+    aiokafka would copy each into a ConsumerRecord, which takes longer than parsing it. This
+    replaces private parts of aiokafka, whose minor version is pinned.
+    """
+
+    def __setitem__(self, place: Any, fetched: Any) -> None:
+        if isinstance(fetched, FetchResult):
+            fetched._partition_records._consumer_record = lambda _, record: record
+        super().__setitem__(place, fetched)
 
 
 class KafkaReader:
@@ -42,6 +57,7 @@ class KafkaReader:
         # An offset that is gone is an error, rather than a silent jump.
         options = {"auto_offset_reset": "none", "isolation_level": "read_committed"}
         async with open_consumer(self._address, **options) as consumer:
+            consumer._fetcher._records = _Fetched()
             consumer.assign([places[partition] for partition in reached])
             for partition, offset in reached.items():
                 consumer.seek(places[partition], offset)
