@@ -45,17 +45,22 @@ def print_csv(names: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
 
 
 def print_table(names: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
-    from tabulate import tabulate
-
+    """Not by tabulate, which guesses at every cell's type and takes most of a command's time."""
     headers = [printable(name.replace("_", " ").upper()) for name in names]
     values = [list(row) for row in rows]
     spell = spelling(cell for row in values for cell in row if isinstance(cell, datetime))
-    cells = [[printable(_table_cell(cell, spell)) for cell in row] for row in values]
-    print(tabulate(cells, headers, "plain", disable_numparse=True))
+    cells = [[printable(_table_cell(cell, spell)).strip() for cell in row] for row in values]
+    lines = [[f"{one}  " for one in headers], *cells]
+    widths = [max(map(len, column)) for column in zip(*lines)]
+    print("\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines))
 
 
 def _table_cell(value: Any, spell: Callable[[datetime], str]) -> str:
     match value:
+        case str():
+            return value
+        case None:
+            return "-"
         case bool():
             return "yes" if value else "no"
         case datetime():
@@ -64,7 +69,7 @@ def _table_cell(value: Any, spell: Callable[[datetime], str]) -> str:
             return amounts(value)
         case tuple() if value:
             return ", ".join(_table_cell(one, spell) for one in value)
-        case None | () | {}:
+        case () | {}:
             return "-"
         case EventRef():
             return f"{value.type} at {value.log_partition}:{value.offset}"

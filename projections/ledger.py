@@ -8,7 +8,7 @@ from resledger.projections.shard.shard import Shard, count_rejected, fold_batch
 from resledger.projections.tables.query import Query, R, Table, combine, select
 from resledger.schemas.batch import EventBatch
 from resledger.schemas.errors import BadInput
-from resledger.schemas.events import Event, Round, TopologyEvent, validated
+from resledger.schemas.events import Event, is_of_topology, is_of_worker, validated
 from resledger.schemas.partitioning import partition_of
 from resledger.schemas.position import TOPOLOGY
 
@@ -41,13 +41,13 @@ class Ledger:
         return self
 
     def _partitions_for(self, event: Event) -> Iterable[int]:
-        if isinstance(event, TopologyEvent):
+        if is_of_topology(event):
             return [TOPOLOGY]
         if not self.shards:
             raise BadInput("a ledger with no partitions takes only definitions")
-        if isinstance(event, Round):
-            return self.shards
-        return [partition_of(event.worker, len(self.shards))]
+        if is_of_worker(event):
+            return [partition_of(event.worker, len(self.shards))]
+        return self.shards
 
     def rows(self, table: Table[R], **where: object) -> list[R]:
         return self.answer(table.query(where))

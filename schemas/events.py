@@ -7,7 +7,7 @@ as 0.25 or "250m" into a `Decimal`, and any whole amount into an `int`.
 
 from collections.abc import Mapping
 from decimal import Decimal
-from typing import Annotated, Any, Final, Literal, get_args
+from typing import Annotated, Any, Final, Literal, TypeGuard, get_args
 
 import msgspec
 from msgspec import Meta, Struct
@@ -229,6 +229,17 @@ EVENT_TYPES: Final[Mapping[str, type[Event]]] = {
     kind.__struct_config__.tag: kind for kind in get_args(Event)
 }
 TYPE_NAMES: Final[Mapping[type[Event], str]] = {kind: name for name, kind in EVENT_TYPES.items()}
+_OF_WORKERS: Final = frozenset(get_args(WorkerEvent))
+_OF_TOPOLOGY: Final = frozenset(get_args(TopologyEvent))
+
+
+def is_of_worker(event: Event) -> TypeGuard[WorkerEvent]:
+    """`isinstance` would ask each Struct's metaclass in turn, at ten times the cost."""
+    return type(event) in _OF_WORKERS
+
+
+def is_of_topology(event: Event) -> TypeGuard[TopologyEvent]:
+    return type(event) in _OF_TOPOLOGY
 
 
 def plain_fields(event: Event) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from resledger.schemas.events import (
     Resync,
     Round,
     Rusage,
-    TopologyEvent,
+    is_of_worker,
 )
 from resledger.schemas.partitioning import partition_of
 from resledger.schemas.position import TOPOLOGY
@@ -37,11 +37,11 @@ def to_messages(event: Event, partitions: int) -> list[Message]:
                 *(event.worker, len(event.jobs)),
             )
         return messages
-    if isinstance(event, Round):
+    if is_of_worker(event):
+        return [(partition_of(event.worker, partitions), event.worker.encode(), value)]
+    if type(event) is Round:
         return [(partition, None, value) for partition in range(partitions)]
-    if isinstance(event, TopologyEvent):
-        return [(TOPOLOGY, None, value)]
-    return [(partition_of(event.worker, partitions), event.worker.encode(), value)]
+    return [(TOPOLOGY, None, value)]
 
 
 def _in_parts(event: Resync | Rusage) -> Iterator[bytes]:

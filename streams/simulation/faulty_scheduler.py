@@ -24,6 +24,7 @@ from resledger.schemas.events import (
     Rusage,
     WorkerEvent,
     WorkerStatus,
+    is_of_worker,
 )
 from resledger.schemas.rows import Cause
 from resledger.schemas.times import Micros
@@ -103,10 +104,10 @@ class DeltaScheduler:
             yield PoolReported(at, worker.name, {k: saturate(v) for k, v in figures.items()})
 
     def observe(self, event: Event) -> None:
-        if isinstance(event, Round):
+        if type(event) is Round:
             for worker in self._workers.values():
                 self._round(worker, event)
-        elif isinstance(event, WorkerEvent):
+        elif is_of_worker(event):
             if event.worker not in self._workers:
                 self._workers[event.worker] = _Counters(event.worker)
             worker = self._workers[event.worker]

@@ -58,6 +58,9 @@ def linked(runs: Iterable[AccountedRun]) -> list[AccountedRun]:
 
 def shares(run: AccountedRun, seen: Sequence[Split] = ()) -> Iterator[tuple[str, Amounts]]:
     """Accounting keeps only totals. A split that was seen is used if it adds up to them."""
+    if len(run.nodes) == 1 and not any(seen):  # Most runs, and there is nothing to split.
+        yield run.nodes[0], {name: total for name, total in run.allocated.items() if total}
+        return
     whole = [one for one in seen if all(node in one for node in run.nodes)]
     gpus = (name for one in whole[:1] for node in run.nodes for name in one[node] if "gpu" in name)
     columns = {}

@@ -26,6 +26,7 @@ from resledger.schemas.events import (
     Round,
     Suspension,
     WorkerEvent,
+    is_of_worker,
 )
 from resledger.schemas.times import END_OF_TIME, HOUR, SECOND, Micros
 from resledger.streams.bridges.slurm.model import Labels
@@ -82,6 +83,9 @@ class _Held:
     records: dict[tuple[int, int | None], JobAccounted] = field(default_factory=dict)
 
 
+_NOTHING_HELD: Final = _Held()
+
+
 def _second_name(run: AccountedRun) -> str:
     """What the first release called a run that followed another of its job."""
     return f"{run.id}@{run.start // SECOND}"
@@ -102,7 +106,7 @@ class ImportPlanner:
         self._respelt: dict[str, str] = {}
 
     def apply(self, partition: int, offset: int, event: Event) -> None:
-        if not isinstance(event, WorkerEvent) or self._facts.apply(offset, event):
+        if not is_of_worker(event) or self._facts.apply(offset, event):
             return
         if isinstance(event, Resync):
             for listed in event.jobs:
@@ -176,6 +180,8 @@ class ImportPlanner:
         """Under the name that the log already has for it."""
         if run.id in self._ids:
             return replace(run, id=self._ids[run.id], alias=run.id)
+        if not self._held:
+            return run
         others = filter(None, (_second_name(run), run.id, run.alias))
         name = next((one for one in others if self._is_known(one, run)), None)
         return replace(run, id=name) if name else run
@@ -184,7 +190,7 @@ class ImportPlanner:
         return any((node, name) in self._held for node in run.nodes)
 
     def _life(self, node: str, run: AccountedRun) -> _Life | None:
-        lives = self._held.get((node, run.id), _Held()).lives
+        lives = self._held.get((node, run.id), _NOTHING_HELD).lives
         for life in lives:
             is_open = life is lives[-1] and self._is_tracked(node, run.id)
             until = END_OF_TIME if is_open else life.end or life.alive_at
@@ -233,7 +239,7 @@ class ImportPlanner:
     ) -> Iterator[Event]:
         account, user, partition, qos = run.labels
         for node, share in shares(run):
-            held = self._held.get((node, run.id), _Held()).lives
+            held = self._held.get((node, run.id), _NOTHING_HELD).lives
             if node in unseen and (run.start == run.end or (held and held[-1].start > run.start)):
                 continue  # It held nothing, or its finish could end a later run.
             billed = {name: n for name, n in share.items() if name == "billing" or "/" in name}
@@ -260,7 +266,7 @@ class ImportPlanner:
         """The log's records that already bill all of the run's time."""
         return [
             one
-            for one in self._held.get((node, run.id), _Held()).records.values()
+            for one in self._held.get((node, run.id), _NOTHING_HELD).records.values()
             if one.start <= run.start and (run.end or run.start + 1) <= one.end
         ]
 
@@ -281,7 +287,7 @@ class ImportPlanner:
         for record in records(run, run.end or run.start, splits, pauses[0] if pauses else ()):
             old = same.get(record.worker)
             if old is None or (record := _completed(record, old, run)) != old:
-                held = self._held.get((record.worker, run.id), _Held()).records.values()
+                held = self._held.get((record.worker, run.id), _NOTHING_HELD).records.values()
                 yield from beside(structs.replace(record, at=run.end), held)
 
     def _check_zone(self) -> None:
@@ -290,7 +296,7 @@ class ImportPlanner:
         overlapping: set[int] = set()
         for run in ended:
             length = (run.end or 0) - run.start
-            held = self._held.get((run.nodes[0], run.id), _Held()).records.values()
+            held = self._held.get((run.nodes[0], run.id), _NOTHING_HELD).records.values()
             mine = {one.start - run.start for one in held if one.end - one.start == length}
             shifts.update(mine - {length, -length})  # Those are pieces that `sacct -T` has cut.
             overlapping.update(shift for shift in mine if abs(shift) < length)
