@@ -1,5 +1,6 @@
-"""A replay on several cores, when one of its processes dies."""
+"""A replay on several cores gives what one core does, and fails if one of its processes dies."""
 
+import asyncio
 import os
 import signal
 import subprocess
@@ -11,7 +12,12 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
-from support import RESLEDGER, run
+from resledger.schemas import avro
+from resledger.schemas.position import TOPOLOGY
+from resledger.streams.log.address import parse_log
+from resledger.streams.log.open import open_log
+
+from support import RESLEDGER, event, run
 
 pytestmark = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
 
@@ -21,6 +27,70 @@ def large_log(broker):
     log = f"kafka://{broker}/test-{uuid.uuid4().hex[:8]}"
     run("simulate", "--to", log, "--workers", 800, "--partitions", 2)
     return log
+
+
+@pytest.fixture(scope="module")
+def one_partition(tmp_path_factory):
+    """A file and an embedded log, each long enough to be shared, with the oddest of each."""
+    folder = tmp_path_factory.mktemp("shared")
+    file, log = folder / "events.jsonl", folder / "ledger.db"
+    faults = "--fault", "missed-release", "--fault", "reset-while-frozen", "--fault-rate", 0.01
+    run("simulate", "--to", file, "--workers", 300, "--minutes", 18, *faults)
+    with file.open("a") as lines:
+        for worker in "7", '"\\u006e002"', '"n003"':
+            fields = f'"at": "2026-01-01T00:18:00Z", "Worker": {worker}, "status": "closed"'
+            print(f'{{"type": "worker_status", {fields}}}', file=lines)
+    run("publish", "--from", file, "--to", log)
+    keyed_round = avro.encode(event("round", 1_767_226_700, round=99))
+
+    async def append():
+        async with open_log(parse_log(log), write=True) as opened:
+            keys = None, b"", b"n001", b"n004"
+            await opened.append(
+                [(0, key, value) for key in keys for value in (b"?", keyed_round[:-1])]
+            )
+            await opened.append([(TOPOLOGY, None, b"?"), (0, b"n001", keyed_round)])
+
+    asyncio.run(append())
+    return folder
+
+
+def on_one_core():
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+
+
+@pytest.mark.parametrize(
+    ("source", "command"),
+    [
+        *(("ledger.db", one) for one in ("audit", "findings --at-round 9", "accounts", "rounds")),
+        *(("events.jsonl", one) for one in ("audit", "pools")),
+    ],
+)
+def test_one_partition_gives_the_same_on_any_number_of_cores(one_partition, source, command):
+    arguments = *command.split(), "--from", one_partition / source, "--format", "json"
+    status = 3 * (command == "audit")
+    alone, shared = (
+        run(*arguments, status=status, preexec_fn=on_one_core),
+        run(*arguments, status=status),
+    )
+    assert (shared.stdout, shared.stderr) == (alone.stdout, alone.stderr)
+    assert len(alone.stdout) > 500
+    assert ("9 rejected" in shared.stderr) == (source == "ledger.db" and "--at" not in command)
+
+
+@pytest.mark.parametrize("source", ["ledger.db", "events.jsonl"])
+def test_one_partition_is_shared(one_partition, source):
+    with started(*RESLEDGER, "pools", "--from", one_partition / source) as (parent, child):
+        child.kill()
+        assert "was killed" in parent.communicate(timeout=60)[1]
+
+
+@pytest.mark.parametrize("workers", [("n001", "n004"), ("n004", "n001")])
+def test_the_first_bad_line_is_named_whichever_share_has_it(one_partition, tmp_path, workers):
+    lines = (one_partition / "events.jsonl").read_text().splitlines()
+    lines[5:5] = [f'{{"type": "job_finished", "worker": "{worker}"}}' for worker in workers]
+    (file := tmp_path / "bad.jsonl").write_text("\n".join(lines))
+    assert "bad.jsonl: line 6: " in run("pools", "--from", file, status=2).stderr
 
 
 def until(check):

@@ -188,14 +188,24 @@ def _merge_counts(
 
 POOLS: Final = Table("pools", PoolRow, ("worker",), _pools)
 JOBS: Final = Table("jobs", JobRow, ("worker", "job"), _jobs)
-REMOVED: Final = Table("removed", RemovedRow, ("worker",), _removed)
-DRIFT: Final = Table("drift", Episode, ("worker", "resource", "basis", "first_seen"), _episodes)
+REMOVED: Final = Table("removed", RemovedRow, ("worker",), _removed, needs_whole_shard=True)
+DRIFT: Final = Table(
+    "drift",
+    Episode,
+    ("worker", "resource", "basis", "first_seen"),
+    _episodes,
+    needs_whole_shard=True,
+)
 REPORTS: Final = Table("reports", ReportRow, ("worker", "resource", "basis"), _reports)
 HISTORY: Final = Table("history", HistoryRow, ("worker", "resource", "basis", "at"), _history)
 TIMING: Final = Table("timing", TimingRow, ("worker",), _timing)
 WITHHELD: Final = Table("withheld", WithheldRow, ("worker", "reason"), _withheld)
-ROUNDS: Final = Table("rounds", RoundRow, ("at", "round"), _rounds, _merge_rounds)
-COUNTS: Final = Table("counts", CountRow, ("reason",), _counts, _merge_counts)
+ROUNDS: Final = Table(
+    "rounds", RoundRow, ("at", "round"), _rounds, _merge_rounds, needs_whole_shard=True
+)
+COUNTS: Final = Table(
+    "counts", CountRow, ("reason",), _counts, _merge_counts, needs_whole_shard=True
+)
 
 _ALL: Final[tuple[Table[Any], ...]] = (
     POOLS,

@@ -39,6 +39,8 @@ class Table(Generic[R]):
     partial: Any = None  # What `scan` gives, if not rows.
     joins_topology: bool = False  # Then every shard must be scanned with the same definitions.
     arguments: type | None = None  # What a query must say for there to be rows at all.
+    # Whether its rows would change if a partition's workers were divided among several shards.
+    needs_whole_shard: bool = False
 
     @cached_property
     def columns(self) -> Mapping[str, Any]:

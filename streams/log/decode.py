@@ -1,6 +1,6 @@
 """The path of every record that is read: decoded or rejected, and then folded."""
 
-from collections.abc import Collection
+from collections.abc import Container
 
 from resledger.schemas import avro, bulk_decode
 from resledger.schemas.batch import EventBatch
@@ -20,7 +20,7 @@ from resledger.streams.log.protocol import Log, Record, RecordBatch
 
 
 async def decode(
-    batch: RecordBatch, log: Log, keys: Collection[bytes] | None = None, bulk: bool = False
+    batch: RecordBatch, log: Log, keys: Container[bytes] | None = None, bulk: bool = False
 ) -> EventBatch:
     """Decode a batch, asking the Schema Registry for whatever it needs."""
     try:
@@ -33,7 +33,7 @@ async def decode(
 def decode_batch(
     batch: RecordBatch,
     partitions: int,
-    keys: Collection[bytes] | None = None,
+    keys: Container[bytes] | None = None,
     bulk: bool = False,
     known: schema_registry.Known | None = None,
 ) -> EventBatch:
@@ -61,7 +61,7 @@ def decode_batch(
 
 
 def _only(
-    batch: RecordBatch, keys: Collection[bytes], known: schema_registry.Known | None
+    batch: RecordBatch, keys: Container[bytes], known: schema_registry.Known | None
 ) -> list[Record]:
     rounds = avro.headers_of("round")
     return [

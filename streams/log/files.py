@@ -2,7 +2,7 @@
 
 import codecs
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from datetime import datetime
 from typing import Any, BinaryIO, Final
 
@@ -17,6 +17,13 @@ from resledger.schemas.json_form import parse_line, to_json, with_times
 from resledger.schemas.times import micros, now
 
 MAX_LINE_BYTES: Final = 64 << 20
+
+
+class _Keyed(msgspec.Struct, gc=False):
+    worker: str
+
+
+_decode_keyed: Final = msgspec.json.Decoder(_Keyed).decode
 
 
 def lines(stream: BinaryIO) -> Iterator[tuple[int, bytes]]:
@@ -42,13 +49,26 @@ def event_of_line(line: bytes) -> Event:
     return event
 
 
-def read_jsonl(stream: BinaryIO) -> Iterator[tuple[int, Event]]:
+def read_jsonl(
+    stream: BinaryIO, keys: Container[bytes] | None = None
+) -> Iterator[tuple[int, Event | None]]:
+    """With `keys`, a line that is plainly some other worker's is left unread, and gives None."""
     for number, line in lines(stream):
+        if keys is not None and (key := _key_of(line)) and key not in keys:
+            yield number, None
+            continue
         try:
             event = event_of_line(line)
         except InvalidEvent as error:
             raise InvalidEvent(f"line {number}: {error}", error.reason) from None
         yield number, event
+
+
+def _key_of(line: bytes) -> bytes | None:
+    try:
+        return _decode_keyed(line).worker.encode()
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return None
 
 
 def json_line(event: Event) -> bytes:

@@ -9,13 +9,17 @@ from resledger.projections.tables.query import Query, R, combine, select
 from resledger.streams.replay.parallel import Outcome, run_in_parallel
 from resledger.streams.replay.reader import LogSource, Source
 from resledger.streams.replay.replay import Moment, ReplayBound, find_bound, replay
-from resledger.streams.replay.seek import restore_shards
+from resledger.streams.replay.seek import newest_manifests, restore_shards
 
 
 async def answer(source: Source, query: Query[R], moment: Moment) -> tuple[list[R], int]:
     """The rows, and how many records were rejected."""
     work = partial(_select, query, await find_bound(source, moment))
-    shares, rejected = await run_in_parallel(source, work, query.only_worker)
+    # A checkpoint holds a whole partition, and spares far more than another core would.
+    divisible = not query.table.needs_whole_shard and not (
+        isinstance(source, LogSource) and source.partitions == 1 and await newest_manifests(source)
+    )
+    shares, rejected = await run_in_parallel(source, work, query.only_worker, divisible)
     selections, topology = [selected for selected, _ in shares], shares[0][1]
     return combine(query, selections, source.partitions, topology), rejected
 
@@ -24,7 +28,7 @@ async def _select(
     query: Query[Any], bound: ReplayBound, source: Source
 ) -> Outcome[tuple[list[Any], Topology]]:
     ledger = Ledger(source.partitions)
-    if isinstance(source, LogSource):
+    if isinstance(source, LogSource) and source.keys is None:
         shards = await restore_shards(source, bound.at, bound.stops)
         ledger.shards.update(shards)
         source = source.only(source.share, {p: shard.offset for p, shard in shards.items()})

@@ -1,4 +1,8 @@
-"""Replaying a large Kafka log on all cores, each process taking some of its partitions."""
+"""Replaying a large source on all cores.
+
+Each process takes some of a log's partitions. Where there is only one, as in an embedded log or a
+file, each reads all of it and folds some of the workers, with every round and definition.
+"""
 
 import asyncio
 import multiprocessing
@@ -6,64 +10,121 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Awaitable, Callable
+from collections import Counter, deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from functools import partial
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Final, TypeVar, cast
 
-from resledger.schemas.errors import LedgerError
+from resledger.schemas.errors import BadInput, LedgerError
 from resledger.schemas.partitioning import partition_of
 from resledger.schemas.position import TOPOLOGY, Position
-from resledger.streams.log.address import LogAddress
+from resledger.streams.log.address import EventsFile, LogAddress
 from resledger.streams.log.open import open_storage
-from resledger.streams.replay.reader import LogSource, Source
+from resledger.streams.replay.reader import FileSource, KeyShare, LogSource, Source, open_source
 from resledger.streams.util.process import tune_gc
 
 T = TypeVar("T")
 Outcome = tuple[T, dict[int, int]]  # With the count of rejected records in each partition.
-_Job = tuple[LogAddress, Position, list[int], Callable[[Source], Awaitable[T]]]
+_Work = Callable[[Source], Awaitable[T]]
+_Opener = Callable[[], AbstractAsyncContextManager[Source]]  # Of a share, in another process.
+_Job = tuple[_Opener, _Work[T]]
 
 _RECORDS_PER_PROCESS: Final = 50_000  # Fewer are folded before another process has started.
+_BYTES_PER_PROCESS: Final = 6 << 20  # The same, for JSON Lines.
+# Each process reads all the records, so more would gain little and cost memory.
+_MOST_FOR_A_PARTITION: Final = 8
 _EXIT_SECONDS: Final = 5  # From closing its pipe until a child's own status is known.
 
 
 async def run_in_parallel(
-    source: Source, work: Callable[[Source], Awaitable[Outcome[T]]], worker: str | None = None
+    source: Source, work: _Work[Outcome[T]], worker: str | None = None, divisible: bool = True
 ) -> tuple[list[T], int]:
     """What `work` gives for each share of the source, and how many records were rejected.
 
     Every share includes the topology. With `worker`, the one share is that worker's partition.
+    Unless `divisible`, no share holds only a part of a partition.
     """
-    if not isinstance(source, LogSource):
-        outcomes = [await work(source)]
-    elif worker is not None:
+    if isinstance(source, LogSource) and worker is not None:
         outcomes = [await work(source.only([TOPOLOGY, partition_of(worker, source.partitions)]))]
+    elif isinstance(source, LogSource):
+        outcomes = await _share_log(source, work, divisible)
+    elif isinstance(source, FileSource) and divisible and worker is None:
+        outcomes = await _share_file(source, work)
     else:
-        outcomes = await _on_all_cores(source, work)
-    rejected = {partition: count for _, some in outcomes for partition, count in some.items()}
-    return [result for result, _ in outcomes], sum(rejected.values())
+        outcomes = [await work(source)]
+    rejected = sum((Counter(some) for _, some in outcomes), Counter[int]())
+    rejected[TOPOLOGY] = outcomes[0][1].get(TOPOLOGY, 0)
+    return [result for result, _ in outcomes], rejected.total()
 
 
-async def _on_all_cores(source: LogSource, work: Callable[[Source], Awaitable[T]]) -> list[T]:
-    records = sum(source.ends.values())
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    count = min(cores, source.partitions, records // _RECORDS_PER_PROCESS)
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+async def _share_log(source: LogSource, work: _Work[T], divisible: bool) -> list[T]:
+    by_key = divisible and source.partitions == 1
+    most = _MOST_FOR_A_PARTITION if by_key else source.partitions
+    count = min(_cores(), most, sum(source.ends.values()) // _RECORDS_PER_PROCESS)
     if count < 2:
         return [await work(source)]
-    shares = [[TOPOLOGY, *range(first, source.partitions, count)] for first in range(count)]
-    jobs = [(source.log.address, source.ends, share, work) for share in shares[1:]]
-    tasks = [
-        asyncio.ensure_future(one) for one in (*map(_in_child, jobs), work(source.only(shares[0])))
+    (partitions, keys), *others = [
+        ([TOPOLOGY, 0], KeyShare(number, count))
+        if by_key
+        else ([TOPOLOGY, *range(number, source.partitions, count)], None)
+        for number in range(count)
     ]
+    openers = [partial(_reopen_log, source.log.address, source.ends, *one) for one in others]
+    return await _together(work, source.only(partitions).of_keys(keys), openers)
+
+
+async def _share_file(source: FileSource, work: _Work[T]) -> list[T]:
+    address, status = source.address, source.status
+    count = min(_cores(), _MOST_FOR_A_PARTITION, status.st_size // _BYTES_PER_PROCESS)
+    # Avro's records cannot be passed over unread, and a pipe was copied to a file with no name.
+    if count < 2 or address.is_avro or not status.st_nlink or not address.path:
+        return [await work(source)]
+    found = EventsFile(address.path.resolve())  # /dev/stdin is another file to another process.
+    mine, *others = [KeyShare(number, count) for number in range(count)]
+    openers = [partial(_reopen_file, found, status, one) for one in others]
     try:
-        *others, mine = await asyncio.gather(*tasks)
+        return await _together(work, source.of_keys(mine), openers)
+    except BadInput:
+        deque(source.numbered(), 0)  # To name the first bad line, whichever share has it.
+        raise
+
+
+@asynccontextmanager
+async def _reopen_log(
+    address: LogAddress, ends: Position, partitions: list[int], keys: KeyShare | None
+) -> AsyncIterator[Source]:
+    async with open_storage(address) as storage:
+        yield LogSource(storage, ends).only(partitions).of_keys(keys)
+
+
+@asynccontextmanager
+async def _reopen_file(
+    address: EventsFile, status: os.stat_result, keys: KeyShare
+) -> AsyncIterator[Source]:
+    async with open_source(address) as source:
+        if not isinstance(source, FileSource) or not os.path.samestat(source.status, status):
+            raise LedgerError(f"{address} was replaced while it was being read")
+        yield source.of_keys(keys)
+
+
+async def _together(work: _Work[T], mine: Source, openers: Sequence[_Opener]) -> list[T]:
+    shares = *(_in_child((opener, work)) for opener in openers), work(mine)
+    tasks = [asyncio.ensure_future(one) for one in shares]
+    try:
+        *others, own = await asyncio.gather(*tasks)
     finally:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-    return [mine, *others]
+    return [own, *others]
 
 
 async def _in_child(job: _Job[T]) -> T:
@@ -118,9 +179,9 @@ def _exit_with_parent() -> None:
 
 
 async def _work_apart(job: _Job[T]) -> T | Exception:
-    address, ends, share, work = job
+    opener, work = job
     try:
-        async with open_storage(address) as storage:
-            return await work(LogSource(storage, ends).only(share))
+        async with opener() as source:
+            return await work(source)
     except (LedgerError, OSError) as error:
         return error

@@ -1,12 +1,14 @@
 """Reading a file or a log as events, as far as it reached when it was opened."""
 
 import asyncio
+import os
 import shutil
 from collections.abc import (
     AsyncGenerator,
     AsyncIterator,
     Callable,
     Collection,
+    Container,
     Iterable,
     Iterator,
     Mapping,
@@ -14,14 +16,16 @@ from collections.abc import (
 )
 from contextlib import aclosing, asynccontextmanager
 from copy import copy
+from dataclasses import dataclass
 from itertools import islice
 from tempfile import TemporaryFile
-from typing import BinaryIO, Final, Protocol, Self
+from typing import BinaryIO, Final, Protocol, Self, cast
+from zlib import crc32
 
 from resledger.schemas.batch import EventBatch
 from resledger.schemas.bulk_decode import RECORDS_WORTH_LOADING
 from resledger.schemas.errors import BadInput
-from resledger.schemas.events import Event, TopologyEvent
+from resledger.schemas.events import Event, is_of_topology
 from resledger.schemas.partitioning import partition_of
 from resledger.schemas.position import TOPOLOGY, Position
 from resledger.streams.log import files
@@ -34,6 +38,17 @@ Progress = Callable[[float], None]  # Told what share of a pass is done, from 0 
 
 _LEAST_GAP: Final = 2000  # Reading through a shorter one is quicker than starting to read again.
 _LINES_AT_A_TIME: Final = 200
+
+
+@dataclass(frozen=True)
+class KeyShare:
+    """Some of the workers, so that several processes can replay one partition."""
+
+    number: int
+    count: int
+
+    def __contains__(self, key: object) -> bool:
+        return crc32(cast(bytes, key)) % self.count == self.number
 
 
 class Source(Protocol):
@@ -52,12 +67,18 @@ class LogSource:
         self.partitions = self.log.partitions
         self.ends = ends
         self.share = dict.fromkeys(ends, 0)  # The partitions to read, and from where.
+        self.keys: KeyShare | None = None
         self._gaps: Mapping[int, Sequence[range]] = {}
         self._progress = progress
 
     def only(self, partitions: Iterable[int], starts: Mapping[int, int] | None = None) -> Self:
         part = copy(self)
         part.share = {partition: (starts or {}).get(partition, 0) for partition in partitions}
+        return part
+
+    def of_keys(self, keys: KeyShare | None) -> Self:
+        part = copy(self)
+        part.keys = keys
         return part
 
     def between(self, starts: Mapping[int, int], ends: Position) -> Self:
@@ -73,7 +94,7 @@ class LogSource:
     async def read(
         self, workers: Collection[str] | None = None
     ) -> AsyncGenerator[EventBatch, None]:
-        keys = None if workers is None else {worker.encode() for worker in workers}
+        keys = _keys_of(workers, self.keys)
         wanted = {TOPOLOGY, *(partition_of(worker, self.partitions) for worker in workers or ())}
         spans = {p: self._spans(p) for p in self.share if p in wanted or not workers}
         size, done = sum(len(span) for some in spans.values() for span in some), 0
@@ -84,11 +105,18 @@ class LogSource:
             async with aclosing(self.log.read(dict(reached), ends)) as batches:
                 async for batch in batches:
                     for piece in batch.pieces():
-                        yield await decode(piece, self.log, keys, bulk)
+                        yield self._own(await decode(piece, self.log, keys, bulk))
                     done += batch.end - reached[batch.partition]
                     reached[batch.partition] = batch.end
                     if self._progress:
                         self._progress(done / size)
+
+    def _own(self, batch: EventBatch) -> EventBatch:
+        """Every share reads the records with no key, and only one may count those it rejects."""
+        if self.keys is None or batch.partition == TOPOLOGY:
+            return batch
+        mine = [one for one in batch.rejected if (one.key or b"") in self.keys]
+        return batch._replace(rejected=mine)
 
     def _spans(self, partition: int) -> list[range]:
         spans, start, end = [], self.share[partition], self.ends[partition]
@@ -108,45 +136,65 @@ class FileSource:
     partitions = 1
 
     def __init__(self, address: EventsFile, stream: BinaryIO, progress: Progress | None) -> None:
-        self._address = address
+        self.address = address
+        self.keys: KeyShare | None = None
         self._stream = stream
         self._progress = progress
         self._size = stream.seek(0, 2)
+
+    @property
+    def status(self) -> os.stat_result:
+        return os.fstat(self._stream.fileno())
+
+    def of_keys(self, keys: KeyShare) -> Self:
+        part = copy(self)
+        part.keys = keys
+        return part
 
     def without(self, gaps: Mapping[int, Sequence[range]]) -> Self:
         return self
 
     def place(self, number: int) -> str:
-        return f"{self._address}: {'record' if self._address.is_avro else 'line'} {number}"
+        return f"{self.address}: {'record' if self.address.is_avro else 'line'} {number}"
 
     def numbered(self) -> Iterator[tuple[int, Event]]:
         """Each event with the number of its line or record. A bad one ends the pass."""
-        self._stream.seek(0)
-        read = files.read_avro if self._address.is_avro else files.read_jsonl
+        return cast("Iterator[tuple[int, Event]]", self._numbered(None))
+
+    def _numbered(self, keys: KeyShare | None) -> Iterator[tuple[int, Event | None]]:
+        stream = self._stream
+        stream.seek(0)
+        read = files.read_avro(stream) if self.address.is_avro else files.read_jsonl(stream, keys)
         try:
-            for count, numbered in enumerate(read(self._stream)):
+            for count, numbered in enumerate(read):
                 if self._progress and not count % _LINES_AT_A_TIME:
-                    self._progress(min(1, self._stream.tell() / self._size))
+                    self._progress(min(1, stream.tell() / self._size))
                 yield numbered
         except BadInput as error:
-            raise BadInput(f"{self._address}: {error}") from None
+            raise BadInput(f"{self.address}: {error}") from None
 
     async def read(
         self, workers: Collection[str] | None = None
     ) -> AsyncGenerator[EventBatch, None]:
-        ends = {0: 0, TOPOLOGY: 0}
-        numbered = self.numbered()
+        ends, keys = {0: 0, TOPOLOGY: 0}, _keys_of(workers, self.keys)
+        numbered = self._numbered(self.keys)
         while chunk := list(islice(numbered, _LINES_AT_A_TIME)):
             by_partition: dict[int, list[tuple[int, Event]]] = {0: [], TOPOLOGY: []}
             for _, event in chunk:
+                partition = TOPOLOGY if event and is_of_topology(event) else 0
                 worker = getattr(event, "worker", None)
-                partition = TOPOLOGY if worker is None and isinstance(event, TopologyEvent) else 0
-                if workers is None or worker is None or worker in workers:
+                if event and (keys is None or worker is None or worker.encode() in keys):
                     by_partition[partition].append((ends[partition], event))
                 ends[partition] += 1
             for partition, events in by_partition.items():
                 yield EventBatch(partition, events, [], ends[partition])
             await asyncio.sleep(0)  # Ctrl-C is a cancellation, which needs an await to land.
+
+
+def _keys_of(workers: Collection[str] | None, share: KeyShare | None) -> Container[bytes] | None:
+    if workers is None:
+        return share
+    return {key for key in map(str.encode, workers) if share is None or key in share}
 
 
 @asynccontextmanager
