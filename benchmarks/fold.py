@@ -14,7 +14,7 @@ import subprocess
 import sys
 import sysconfig
 import time
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from zlib import crc32
@@ -26,7 +26,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tabulate import tabulate
 
 from resledger.api import Client
-from resledger.infra.kafka import LocalKafka, fetch_jars
+from resledger.infra.kafka import fetch_jars
 from resledger.projections import POOLS
 from resledger.projections.fold.arithmetic import total
 from resledger.schemas.position import TOPOLOGY
@@ -34,7 +34,7 @@ from resledger.streams.log.address import parse_log
 from resledger.streams.log.kafka.topics import DEFAULT_PARTITIONS
 from resledger.streams.log.open import open_log
 
-from rig import await_line, caught_up, fill, mebibytes, running, seconds_for, worker
+from rig import await_line, broker, caught_up, fill, mebibytes, running, seconds_for, worker
 from workloads import WORKLOADS
 
 ROOT = Path(__file__).absolute().parent.parent
@@ -171,12 +171,9 @@ async def measure(server, name, contenders, runs, seconds, seed):
 def main(names, contenders, runs, seconds, seed, kafka):
     logging.disable(logging.ERROR)
     headers = "Workload", "", "Events", "Seconds", "CPU-s", "Events/s", "Events/CPU-s", "Peak MiB"
-    with ExitStack() as stack:
-        if not kafka:
-            scratch = Path(stack.enter_context(TemporaryDirectory()))
-            kafka = stack.enter_context(LocalKafka(scratch)).server
+    with broker(kafka) as server:
         for name in names:
-            rows = asyncio.run(measure(kafka, name, contenders, runs, seconds, seed))
+            rows = asyncio.run(measure(server, name, contenders, runs, seconds, seed))
             print(tabulate(rows, headers, "github", floatfmt=",.0f", intfmt=","), flush=True)
 
 

@@ -7,12 +7,13 @@ from collections import deque
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from threading import Thread
 
 import click
 
 from resledger.api import Client
-from resledger.infra.kafka import free_port
+from resledger.infra.kafka import LocalKafka, free_port
 from resledger.projections import POOLS
 from resledger.streams import Producer
 
@@ -28,6 +29,16 @@ def running(command, scratch=None, env=None):
             yield process
         finally:
             process.kill()
+
+
+@contextmanager
+def broker(server):
+    """HOST:PORT of that broker, or else of a new one."""
+    if server:
+        yield server
+    else:
+        with TemporaryDirectory() as scratch, LocalKafka(Path(scratch)) as kafka:
+            yield kafka.server
 
 
 def await_line(process, word):
@@ -63,7 +74,7 @@ def mebibytes(process, figure="VmHWM"):
 def seconds_for(*arguments, **options):
     began = time.monotonic()
     done = subprocess.run(map(str, [*RESLEDGER, *arguments]), capture_output=True, **options)
-    if done.returncode not in (0, 3):
+    if done.returncode not in (0, 3, 4):
         raise click.ClickException(done.stderr.decode())
     return time.monotonic() - began
 

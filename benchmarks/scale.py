@@ -4,9 +4,9 @@ import asyncio
 import logging
 import os
 import statistics
-import sys
 import time
-from itertools import count, islice
+import uuid
+from itertools import islice
 from pathlib import Path
 from random import Random
 from tempfile import TemporaryDirectory
@@ -14,19 +14,15 @@ from tempfile import TemporaryDirectory
 import aiohttp
 import click
 import msgspec
-import psutil
-from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
+from aiokafka import AIOKafkaProducer
 
 from resledger.api import Client
-from resledger.infra.kafka import LocalKafka, free_port
 from resledger.projections import POOLS
-from resledger.projections.tables.catalog import TABLES
 from resledger.schemas import (
     JobFinished,
     JobStarted,
     PoolReported,
     Round,
-    Rusage,
     WorkerDeclared,
     WorkerStatus,
     avro,
@@ -34,39 +30,40 @@ from resledger.schemas import (
 )
 from resledger.schemas.events import TYPE_NAMES
 from resledger.schemas.times import HOUR, rfc3339
-from resledger.streams import Producer
 from resledger.streams.log.address import parse_log
-from resledger.streams.log.open import open_log, open_storage
-from resledger.streams.log.routing import to_messages
+from resledger.streams.log.files import json_line
+from resledger.streams.log.open import open_storage
 from resledger.streams.simulation.cluster import DEFAULT_START, STEP, Workload, simulate
 
-from rig import CALM, await_line, caught_up, fill, mebibytes, running, seconds_for, worker
-
-LOADS = 37_500, 75_000  # Events a second: a quarter and a half of the rate on a backlog.
-BARE_SERVER = """
-import sys
-from aiohttp import web
-async def answer(request): return web.Response(body=b'{"row": {}}')
-app = web.Application()
-app.router.add_get("/{path:.*}", answer)
-web.run_app(app, host="127.0.0.1", port=int(sys.argv[1]), access_log=None)
-"""
+from rig import CALM, broker, caught_up, fill, mebibytes, seconds_for, worker
+from workloads import WORKLOADS
 
 
 def traffic(workers=2000, jobs=1, steps=10**6, **more):
     return simulate(Workload(workers, steps, jobs, **{**CALM, **more}), seed=7)
 
 
-async def history(log, scratch, events):
-    position = await fill(log, islice(traffic(), events))
-    one_core = seconds_for("pools", "--from", log, preexec_fn=lambda: os.sched_setaffinity(0, [0]))
-    full = seconds_for("pools", "--from", log)
-    yield f"replay of {events:,} events: one core, two", one_core, full
-    yield (
-        "audit: all workers, one",
-        seconds_for("audit", "--from", log),
-        seconds_for("audit", "--from", log, "--worker", "n0007"),
-    )
+async def cores(log, scratch, events):
+    some = list(islice(WORKLOADS["reports"].events(7), events // 2))
+    await fill(embedded := Path(scratch, "cores.db"), some)
+    (file := Path(scratch, "cores.jsonl")).write_bytes(b"".join(map(json_line, some)))
+    del some
+    for source, command in (embedded, "pools"), (embedded, "audit"), (file, "pools"):
+        pairs = [
+            [seconds_for(command, "--from", source, preexec_fn=pin) for pin in (one_core, None)]
+            for _ in range(3)
+        ]
+        yield f"{command} of {source.name}: one core, two", *map(statistics.median, zip(*pairs))
+
+
+def one_core():
+    os.sched_setaffinity(0, [0])
+
+
+async def past(log, scratch, events):
+    position = await fill(log, islice(traffic(1000, 32), events))
+    yield f"replay of {events:,} events", seconds_for("pools", "--from", log)
+    yield "audit of one worker", seconds_for("audit", "--from", log, "--worker", "n0007")
     starts = []
     for _ in range(2):
         began = time.monotonic()
@@ -74,7 +71,7 @@ async def history(log, scratch, events):
             await caught_up(url, position)
             starts.append(time.monotonic() - began)
     yield "start until serving: from offset 0, from checkpoints", *starts
-    steps = Random(0).sample(range(6, events // 2200), 9)
+    steps = Random(0).sample(range(6, events // 1700), 9)
     for option, moments in {
         "--at": [rfc3339(DEFAULT_START + STEP * step) for step in steps],
         "--at-round": [step // 6 for step in steps],
@@ -163,89 +160,6 @@ async def churn(log, scratch, events):
             )
 
 
-async def p99(round_trip):
-    times = []
-    for number in range(1000):
-        await asyncio.sleep(number % 5 / 1000)  # Or the trips would fall into step with the load.
-        began = time.monotonic()
-        await round_trip(number)
-        times.append(time.monotonic() - began)
-    return statistics.quantiles(times, n=100)[-1] * 1000
-
-
-async def lookups_per_second(url):
-    async def ask():
-        done = 0
-        while time.monotonic() < until:
-            async with session.get(url + "/v1/tables/pools/n0007") as response:
-                done += response.status == 200
-        return done
-
-    async with aiohttp.ClientSession() as session:
-        until = time.monotonic() + 5
-        return sum(await asyncio.gather(*(ask() for _ in range(32)))) / 5
-
-
-async def feed(log, per_second):
-    """Encoded beforehand, so that the load costs this process little."""
-    async with open_log(parse_log(log), write=True) as opened:
-        messages = [one for event in islice(traffic(), 50_000) for one in to_messages(event, 12)]
-        ticks = [one for one in messages if one[2].startswith(avro.headers_of("rusage"))]
-        began = time.monotonic()
-        for number in count():
-            start = number * (per_second // 50) % (len(ticks) - per_second // 50)
-            await opened.append(
-                messages if number == 0 else ticks[start : start + per_second // 50]
-            )
-            await asyncio.sleep(began + number / 50 - time.monotonic())
-
-
-async def latency(log, scratch, events):
-    for per_second in LOADS:
-        async for figures in under_load(f"{log}-{per_second}", per_second):
-            yield figures
-
-
-async def under_load(log, per_second):
-    server = parse_log(log).servers[0]
-    with (
-        worker(log) as (process, url),
-        running([sys.executable, "-u", "-c", BARE_SERVER, port := free_port()]) as bare,
-    ):
-        await_line(bare, "Running")
-        load = asyncio.create_task(feed(log, per_second))
-        await asyncio.sleep(8)
-        busy = await asyncio.to_thread(psutil.Process(process.pid).cpu_percent, 5)
-        yield f"at {per_second:,} events/s, percent of a core that the worker uses", busy
-        async with (
-            Producer(log) as producer,
-            Client(url) as client,
-            AIOKafkaProducer(bootstrap_servers=server, enable_idempotence=True) as sender,
-            AIOKafkaConsumer(bootstrap_servers=server, auto_offset_reset="earliest") as receiver,
-        ):
-            await sender.send_and_wait(topic := f"bare-{per_second}", b"first")
-            receiver.assign([TopicPartition(topic, 0)])
-            await receiver.getone()
-
-            async def ours(number):
-                position = await producer.publish(Rusage(now(), "n0007", {}))
-                await client.row(POOLS, "n0007", min_position=position)
-
-            async def theirs(number):
-                await sender.send_and_wait(topic, b"x" * 40)
-                await receiver.getone()
-
-            yield (
-                "and p99 ms: publish to visible, bare round trip",
-                await p99(ours),
-                await p99(theirs),
-            )
-        rates = [await lookups_per_second(one) for one in (url, f"http://127.0.0.1:{port}")]
-        yield "and key lookups a second: ours, bare aiohttp", *rates
-        load.cancel()
-        await asyncio.wait([load])
-
-
 async def producing(log, scratch, events):
     some = [event for event in islice(traffic(), 200_000) if hasattr(event, "worker")]
     plain = [(TYPE_NAMES[type(event)], msgspec.to_builtins(event)) for event in some]
@@ -280,54 +194,25 @@ async def growth(log, scratch, events):
         yield f"seconds to replay ten times the {what}, and one time", *reversed(times)
 
 
-async def interfaces(log, scratch, events):
-    """Seconds for each command and route, on a tiny embedded log and on a large one."""
-    times = {}
-    for size, (workers, minutes) in enumerate([(2, 1), (2000, 5)]):
-        file, db = Path(scratch, f"{size}.jsonl"), Path(scratch, f"{size}.db")
-        node = f"n{1:0{len(str(workers))}}"
-        dump = Path(scratch, f"{size}.txt")
-        rows = (f"{n}|{10**9 + n}|{10**9 + n + 99}|n{n % 99}|4\n" for n in range(workers * 50))
-        dump.write_text("JobID|Start|End|NodeList|NCPUS\n" + "".join(rows))
-        fit = "fit", "--account", "ml", "--partition", "batch", "--need", "cpu=8"
-        queries = ["pools"], ["jobs"], ["audit"], ["explain", node], ["usage"], ["changes"], fit
-        for command in [
-            ("simulate", "--to", file, "--workers", workers, "--minutes", minutes),
-            ("publish", "--from", file, "--to", db),
-            ("import", "sacct", dump, "--to", Path(scratch, f"sacct{size}.db")),
-            *((*query, "--from", db) for query in queries),
-        ]:
-            times.setdefault(f"resledger {command[0]}", []).append(seconds_for(*command))
-        with worker(db) as (_, url):
-            await caught_up(url, None)
-            routes = [f"/v1/tables/{name}" for name in (*TABLES, f"pools/{node}")]
-            async with aiohttp.ClientSession(url) as session:
-                for route in *routes, "/v1/fit?account=ml&partition=batch&need=cpu=8", "/metrics":
-                    name = route.replace(node, "KEY").partition("?")[0]
-                    times.setdefault(name, []).append(await seconds_to_get(session, route))
-        yield "events in this log", len(file.read_bytes().splitlines())
-    for name, pair in times.items():
-        yield name, *pair
-
-
 PARTS = {
-    part.__name__: part
-    for part in (history, memory, big_checkpoint, churn, latency, producing, growth, interfaces)
+    part.__name__: part for part in (past, cores, memory, big_checkpoint, churn, producing, growth)
 }
 
 
 @click.command(help=__doc__)
 @click.argument("parts", nargs=-1, type=click.Choice(PARTS))
-@click.option("--events", default=10_000_000, show_default=True, help="The size of `history`.")
-def main(parts, events):
+@click.option("--events", default=2_000_000, show_default=True, help="Of the log for `past`.")
+@click.option("--kafka", metavar="HOST:PORT")
+def main(parts, events, kafka):
     async def run(name, server, scratch):
-        async for what, *figures in PARTS[name](f"kafka://{server}/{name}", scratch, events):
+        log = f"kafka://{server}/{name}-{uuid.uuid4().hex[:8]}"
+        async for what, *figures in PARTS[name](log, scratch, events):
             print(f"{what}: {', '.join(f'{figure:,.3f}' for figure in figures)}", flush=True)
 
     logging.disable(logging.ERROR)
-    with TemporaryDirectory() as scratch, LocalKafka(Path(scratch)) as kafka:
+    with TemporaryDirectory() as scratch, broker(kafka) as server:
         for name in parts or PARTS:
-            asyncio.run(run(name, kafka.server, scratch))
+            asyncio.run(run(name, server, scratch))
 
 
 if __name__ == "__main__":
