@@ -88,7 +88,7 @@ def _mistake(cause: Cause, steps: Sequence[Step], event: EventRef | None, spell:
     whom = _jobs(jobs) if jobs else "one or more jobs"
     if group := [job for job in group if job not in jobs]:
         some = f"one or more of {counted(len(group), 'job')} that fit ({_listed(group, 'and')})"
-        some = some if group[1:] else f"perhaps job {group[0]}"
+        some = some if group[1:] else f"a job, perhaps {group[0]}"
         whom = f"{whom}, and {some}" if jobs else some
     where = f" ({event.type} at {spell(event.at)})" if event else ""
     if not event and len(steps) > 1:
