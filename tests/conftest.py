@@ -25,6 +25,8 @@ LONGEST = [
     "slurm_live",
     "packaging",
     "failures",
+    "page_outages",
+    "page",
     "audit",
     "verdicts",
 ]
