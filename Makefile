@@ -42,7 +42,7 @@ lint: .venv/dev build/plain
 
 install: .venv/installed
 
-bench: .venv/dev install build/plain build/peers
+bench: .venv/dev install build/peers
 	$(BIN)/python benchmarks/fold.py $(ARGS)
 
 build/peers: benchmarks/peers/requirements.txt

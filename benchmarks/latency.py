@@ -4,14 +4,15 @@ Each stands beside the same work done by the bare library, under the same load.
 """
 
 import asyncio
-import gc
 import logging
+import marshal
 import statistics
 import sys
 import time
 import uuid
 from itertools import islice
 from multiprocessing import get_context
+from random import random
 
 import aiohttp
 import click
@@ -32,8 +33,8 @@ from rig import await_line, broker, running, worker
 from workloads import WORKLOADS
 
 BURSTS_A_SECOND = 50
-TRIPS = 1000  # They take over 30 s, so each run holds a checkpoint.
-LOAD_SECONDS = 70
+TRIP_SECONDS = 40  # So that each run holds a checkpoint.
+LOAD_SECONDS = TRIP_SECONDS + 18
 BARE_SERVER = """
 import sys
 from aiohttp import web
@@ -46,10 +47,10 @@ web.run_app(app, host="127.0.0.1", port=int(sys.argv[1]), access_log=None)
 
 async def round_trip_times(*round_trips):
     """The median and p99 of each in milliseconds. They take turns, so they meet the same noise."""
-    times = [[] for _ in round_trips]
-    for number in range(TRIPS):
+    times, until = [[] for _ in round_trips], time.monotonic() + TRIP_SECONDS
+    while time.monotonic() < until:
         for round_trip, some in zip(round_trips, times):
-            await asyncio.sleep(number % 21 / 1000)  # Or it would fall into step with the load.
+            await asyncio.sleep(random() / BURSTS_A_SECOND)  # Or it would keep step with the load.
             began = time.monotonic()
             await round_trip()
             some.append(1000 * (time.monotonic() - began))
@@ -69,28 +70,30 @@ async def lookups_per_second(url):
         return sum(await asyncio.gather(*(ask() for _ in range(32)))) / 5
 
 
-def feed(log, rate, seed, ready):
-    """In a process of its own. Encoded beforehand, so that the load takes little of the cores."""
+def bursts_of(rate, seed):
+    """Encoded beforehand, so that the load takes little of the cores."""
+    events, size = WORKLOADS["1-sample"].events(seed), rate // BURSTS_A_SECOND
+    return [
+        marshal.dumps(encode(islice(events, size), DEFAULT_PARTITIONS))
+        for _ in range(LOAD_SECONDS * BURSTS_A_SECOND)
+    ]
 
+
+def feed(log, bursts, ready):
     async def send():
         async with open_log(parse_log(log), write=True) as opened:
             ready.set()
-            began, size = time.monotonic(), rate // BURSTS_A_SECOND
-            for number in range(len(messages) // size):
-                await opened.append(messages[number * size : (number + 1) * size])
+            began = time.monotonic()
+            for number, burst in enumerate(bursts):
                 await asyncio.sleep(began + number / BURSTS_A_SECOND - time.monotonic())
+                await opened.append(marshal.loads(burst))
 
-    gc.disable()
-    events = islice(WORKLOADS["1-sample"].events(seed), rate * LOAD_SECONDS)
-    messages = encode(events, DEFAULT_PARTITIONS)
     asyncio.run(send())
 
 
-async def measure(server, rate, seed):
+async def measure(server, bursts):
     log, context = f"kafka://{server}/latency-{uuid.uuid4().hex[:8]}", get_context("spawn")
-    load = context.Process(
-        target=feed, args=(log, rate, seed, ready := context.Event()), daemon=True
-    )
+    load = context.Process(target=feed, args=(log, bursts, ready := context.Event()), daemon=True)
     with (
         worker(log) as (process, url),
         running([sys.executable, "-u", "-c", BARE_SERVER, port := free_port()]) as bare,
@@ -125,7 +128,7 @@ async def measure(server, rate, seed):
             raise click.ClickException("the load ended before the measurement did")
         load.kill()
     click.echo(
-        f"{rate:,} events/s, {busy:.0f}% of a core. "
+        f"{busy:.0f}% of a core. "
         f"Median {median:.1f} ms, bare {bare_median:.1f}. "
         f"p99 {p99:.1f} ms, bare {bare_p99:.1f}: {p99 / bare_p99:.1f} times. "
         f"Lookups a second {rates[0]:,.0f}, bare {rates[1]:,.0f}."
@@ -139,9 +142,10 @@ async def measure(server, rate, seed):
 @click.option("--kafka", metavar="HOST:PORT")
 def main(rate, runs, seed, kafka):
     logging.disable(logging.ERROR)
+    bursts = bursts_of(rate, seed)
     with broker(kafka) as server:
-        for run in range(runs):
-            asyncio.run(measure(server, rate, seed + run))
+        for _ in range(runs):
+            asyncio.run(measure(server, bursts))
 
 
 if __name__ == "__main__":

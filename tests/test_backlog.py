@@ -19,10 +19,17 @@ async def test_an_awaited_partition_goes_first_and_each_keeps_its_order():
     backlog = Backlog()
     for end in 1, 2:
         for partition in range(3):
-            await backlog.put(RecordBatch(partition, [], end))
+            await backlog.put(RecordBatch(partition, [None] * 1000, end))
     taken = [(one.partition, one.end) for one in iter(lambda: backlog.take({2}), None)]
     assert taken == [(2, 1), (2, 2), (0, 1), (1, 1), (0, 2), (1, 2)]
     assert not backlog.filled.is_set()
+
+
+async def test_short_batches_of_a_partition_leave_as_one():
+    backlog = Backlog()
+    for batch in (0, ["a"], 1), (1, ["x"], 1), (0, ["b", "c"], 3), (0, [], 4):
+        await backlog.put(RecordBatch(*batch))
+    assert list(iter(lambda: backlog.take(()), None)) == [(0, ["a", "b", "c"], 4), (1, ["x"], 1)]
 
 
 async def test_a_query_does_not_wait_for_the_backlog_of_another_partition(kafka_log):
@@ -53,7 +60,7 @@ async def test_the_reader_waits_while_it_is_full(records, room):
     async def reader():
         for end in range(1000):
             read.append(end)
-            await backlog.put(RecordBatch(0, [None] * records, end))
+            await backlog.put(RecordBatch(end, [None] * records, end))
 
     reading = asyncio.create_task(reader())
     await asyncio.sleep(0)

@@ -4,9 +4,10 @@ import asyncio
 from collections.abc import Container
 from typing import Final
 
-from resledger.streams.log.protocol import RecordBatch
+from resledger.streams.log.protocol import Record, RecordBatch
 
 _MOST_RECORDS: Final = 10_000
+_ENOUGH_RECORDS: Final = 1000  # For one turn of the fold, which an urgent partition must wait for.
 _MOST_BATCHES: Final = 100  # Which is what bounds memory when records are large.
 
 
@@ -28,12 +29,23 @@ class Backlog:
             await self._taken.wait()
 
     def take(self, urgent: Container[int]) -> RecordBatch | None:
-        """The oldest batch of an urgent partition, or else the oldest of all."""
+        """The oldest records of an urgent partition, or else the oldest of all.
+
+        Short batches are joined. That costs less for each record, so a fold that falls behind
+        gets quicker.
+        """
         if not self._batches:
             self.filled.clear()
             return None
-        first = next((n for n, one in enumerate(self._batches) if one.partition in urgent), 0)
-        batch = self._batches.pop(first)
-        self._records -= len(batch.records)
+        first = next((one for one in self._batches if one.partition in urgent), self._batches[0])
+        records: list[Record] = []
+        end, left = first.end, []
+        for one in self._batches:
+            if one.partition == first.partition and len(records) < _ENOUGH_RECORDS:
+                records += one.records
+                end = one.end
+            else:
+                left.append(one)
+        self._batches, self._records = left, self._records - len(records)
         self._taken.set()
-        return batch
+        return RecordBatch(first.partition, records, end)
