@@ -2,12 +2,14 @@
 
 import asyncio
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import time
 import uuid
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -15,6 +17,7 @@ import pytest
 from resledger.schemas import avro
 from resledger.schemas.position import TOPOLOGY
 from resledger.streams.log.address import parse_log
+from resledger.streams.log.files import json_line
 from resledger.streams.log.open import open_log
 
 from support import RESLEDGER, event, run
@@ -83,6 +86,21 @@ def test_one_partition_is_shared(one_partition, source):
     with started(*RESLEDGER, "pools", "--from", one_partition / source) as (parent, child):
         child.kill()
         assert "was killed" in parent.communicate(timeout=60)[1]
+
+
+def test_what_is_appended_meanwhile_is_in_no_share(one_partition, tmp_path):
+    file = shutil.copy(one_partition / "events.jsonl", tmp_path)
+    late = [event("worker_declared", 1, f"late{n}", capacity={}) for n in range(8)]
+    with started(*RESLEDGER, "pools", "--from", file) as (parent, _):
+        with Path(file).open("ab") as lines:
+            lines.writelines(map(json_line, late))
+        answer, _ = parent.communicate(timeout=60)
+    assert (parent.returncode, "n300" in answer, "late" in answer) == (0, True, False)
+
+
+def test_a_working_folder_that_is_gone_does_not_matter(one_partition, tmp_path):
+    log = one_partition / "ledger.db"
+    assert "n300" in run("pools", "--from", log, cwd=tmp_path, preexec_fn=tmp_path.rmdir).stdout
 
 
 @pytest.mark.parametrize("workers", [("n001", "n004"), ("n004", "n001")])

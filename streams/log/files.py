@@ -1,6 +1,7 @@
 """Events files: JSON Lines, and Avro container files of the same records."""
 
 import codecs
+import math
 import os
 from collections.abc import Container, Iterator, Sequence
 from datetime import datetime
@@ -26,11 +27,14 @@ class _Keyed(msgspec.Struct, gc=False):
 _decode_keyed: Final = msgspec.json.Decoder(_Keyed).decode
 
 
-def lines(stream: BinaryIO) -> Iterator[tuple[int, bytes]]:
-    """The lines that are not blank, numbered. One over the limit is cut just past it."""
+def lines(stream: BinaryIO, size: float = math.inf) -> Iterator[tuple[int, bytes]]:
+    """The lines that are not blank and begin within `size` bytes, numbered.
+
+    One over the limit is cut just past it.
+    """
     number = 0
-    while line := stream.readline(MAX_LINE_BYTES + 1):
-        number += 1
+    while size > 0 and (line := stream.readline(MAX_LINE_BYTES + 1)):
+        number, size = number + 1, size - len(line)
         if not line.removeprefix(codecs.BOM_UTF8).isspace() and line != codecs.BOM_UTF8:
             yield number, line
         while len(line) > MAX_LINE_BYTES and not line.endswith(b"\n"):
@@ -50,10 +54,10 @@ def event_of_line(line: bytes) -> Event:
 
 
 def read_jsonl(
-    stream: BinaryIO, keys: Container[bytes] | None = None
+    stream: BinaryIO, size: int, keys: Container[bytes] | None
 ) -> Iterator[tuple[int, Event | None]]:
     """With `keys`, a line that is plainly some other worker's is left unread, and gives None."""
-    for number, line in lines(stream):
+    for number, line in lines(stream, size):
         if keys is not None and (key := _key_of(line)) and key not in keys:
             yield number, None
             continue

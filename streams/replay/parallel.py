@@ -17,13 +17,15 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppres
 from functools import partial
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 from typing import Final, TypeVar, cast
 
 from resledger.schemas.errors import BadInput, LedgerError
 from resledger.schemas.partitioning import partition_of
 from resledger.schemas.position import TOPOLOGY, Position
-from resledger.streams.log.address import EventsFile, LogAddress
+from resledger.streams.log.address import Embedded, EventsFile, LogAddress
 from resledger.streams.log.open import open_storage
+from resledger.streams.log.sqlite.files import is_closed_in_wal_mode
 from resledger.streams.replay.reader import FileSource, KeyShare, LogSource, Source, open_source
 from resledger.streams.util.process import tune_gc
 
@@ -62,14 +64,19 @@ async def run_in_parallel(
 
 
 def _cores() -> int:
+    try:
+        os.chdir(Path.cwd())  # A child would, and would fail if it is gone or closed to this user.
+    except OSError:
+        return 1
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 async def _share_log(source: LogSource, work: _Work[T], divisible: bool) -> list[T]:
-    by_key = divisible and source.partitions == 1
+    address, by_key = source.log.address, divisible and source.partitions == 1
     most = _MOST_FOR_A_PARTITION if by_key else source.partitions
     count = min(_cores(), most, sum(source.ends.values()) // _RECORDS_PER_PROCESS)
-    if count < 2:
+    # Such a log is read from a copy, and each process would make its own.
+    if count < 2 or (isinstance(address, Embedded) and is_closed_in_wal_mode(address.path)):
         return [await work(source)]
     (partitions, keys), *others = [
         ([TOPOLOGY, 0], KeyShare(number, count))
@@ -77,19 +84,19 @@ async def _share_log(source: LogSource, work: _Work[T], divisible: bool) -> list
         else ([TOPOLOGY, *range(number, source.partitions, count)], None)
         for number in range(count)
     ]
-    openers = [partial(_reopen_log, source.log.address, source.ends, *one) for one in others]
+    openers = [partial(_reopen_log, address, source.ends, *one) for one in others]
     return await _together(work, source.only(partitions).of_keys(keys), openers)
 
 
 async def _share_file(source: FileSource, work: _Work[T]) -> list[T]:
-    address, status = source.address, source.status
-    count = min(_cores(), _MOST_FOR_A_PARTITION, status.st_size // _BYTES_PER_PROCESS)
-    # Avro's records cannot be passed over unread, and a pipe was copied to a file with no name.
-    if count < 2 or address.is_avro or not status.st_nlink or not address.path:
+    path, status = source.address.path, source.status
+    count = min(_cores(), _MOST_FOR_A_PARTITION, source.size // _BYTES_PER_PROCESS)
+    found = EventsFile(path and path.resolve())  # /dev/stdin is another file to another process.
+    # A pipe was copied to a file with no name, and Avro's records cannot be passed over unread.
+    if count < 2 or not (path and status.st_nlink) or source.address.is_avro or found.is_avro:
         return [await work(source)]
-    found = EventsFile(address.path.resolve())  # /dev/stdin is another file to another process.
     mine, *others = [KeyShare(number, count) for number in range(count)]
-    openers = [partial(_reopen_file, found, status, one) for one in others]
+    openers = [partial(_reopen_file, found, status, source.size, one) for one in others]
     try:
         return await _together(work, source.of_keys(mine), openers)
     except BadInput:
@@ -107,11 +114,12 @@ async def _reopen_log(
 
 @asynccontextmanager
 async def _reopen_file(
-    address: EventsFile, status: os.stat_result, keys: KeyShare
+    address: EventsFile, status: os.stat_result, size: int, keys: KeyShare
 ) -> AsyncIterator[Source]:
     async with open_source(address) as source:
         if not isinstance(source, FileSource) or not os.path.samestat(source.status, status):
             raise LedgerError(f"{address} was replaced while it was being read")
+        source.size = size  # It may have grown.
         yield source.of_keys(keys)
 
 

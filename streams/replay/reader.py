@@ -140,7 +140,7 @@ class FileSource:
         self.keys: KeyShare | None = None
         self._stream = stream
         self._progress = progress
-        self._size = stream.seek(0, 2)
+        self.size = stream.seek(0, 2)
 
     @property
     def status(self) -> os.stat_result:
@@ -164,11 +164,12 @@ class FileSource:
     def _numbered(self, keys: KeyShare | None) -> Iterator[tuple[int, Event | None]]:
         stream = self._stream
         stream.seek(0)
-        read = files.read_avro(stream) if self.address.is_avro else files.read_jsonl(stream, keys)
+        is_avro = self.address.is_avro
+        read = files.read_avro(stream) if is_avro else files.read_jsonl(stream, self.size, keys)
         try:
             for count, numbered in enumerate(read):
                 if self._progress and not count % _LINES_AT_A_TIME:
-                    self._progress(min(1, stream.tell() / self._size))
+                    self._progress(min(1, stream.tell() / self.size))
                 yield numbered
         except BadInput as error:
             raise BadInput(f"{self.address}: {error}") from None
