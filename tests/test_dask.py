@@ -85,7 +85,7 @@ async def test_stolen_tasks_are_shown_as_moved(tmp_path, sizes):
         confirmed = [one for _, one in scheduler.get_events("stealing") if one[0] == "confirm"]
     steals = {(key, names[victim], names[thief]) for _, key, _, victim, thief, _ in confirmed}
     episodes = audit_events(exported(log)).episodes
-    still_open = {one.worker for one in episodes if one.resolved_at is None}
+    still_open = {one.worker for one in episodes if not one.resolved_at or one.worker_removed}
     assert still_open == {name for name, amount in left.items() if abs(amount) > 0.001}
     moves = [move for fault in group(episodes) for move in fault.moves().items()]
     shown = {(job, *route) for route, jobs in moves for job in jobs}

@@ -363,7 +363,8 @@ def as_nobody(cluster):
     program = (
         "import os, concurrent.futures.thread, resledger.streams.log.sqlite.storage;"
         "from resledger.schemas import avro; avro.all_schemas();"
-        "from resledger.cli.main import main; os.setgid(65534); os.setuid(65534); main()"
+        "from resledger.cli.main import _commands, main; list(_commands());"
+        "os.setgid(65534); os.setuid(65534); main()"
     )
     command = [RESLEDGER[0], "-c", program, "bridge", "slurm", "--to", log, "--polls", "1"]
     return log, subprocess.run(command, capture_output=True, text=True)
