@@ -8,6 +8,7 @@ must end with the same pools on a small log of the same kind.
 import asyncio
 import json
 import logging
+import math
 import os
 import statistics
 import subprocess
@@ -35,7 +36,7 @@ from resledger.streams.log.kafka.topics import DEFAULT_PARTITIONS
 from resledger.streams.log.open import open_log
 
 from rig import await_line, broker, caught_up, fill, mebibytes, running, seconds_for, worker
-from workloads import WORKLOADS
+from workloads import LOG_RECORDS, WORKLOADS
 
 ROOT = Path(__file__).absolute().parent.parent
 PEERS = ROOT / "benchmarks" / "peers"
@@ -127,6 +128,22 @@ async def published(server, name, traffic, seed):
     return log, ends if count_records(ends) else await fill(log, traffic.events(seed))
 
 
+async def lengthened(log, wanted):
+    """Appends the log's own records until it has so many, and returns its end."""
+    async with open_log(parse_log(log), write=True) as opened:
+        while (held := count_records(ends := await opened.ends())) < wanted:
+            share = min(1, wanted / held - 1)
+            stops = {p: math.ceil(end * share) for p, end in ends.items() if p != TOPOLOGY}
+            messages = []
+            async for batch in opened.read(dict.fromkeys(stops, 0), stops):
+                messages += [(batch.partition, one.key, one.value) for one in batch.records]
+                if len(messages) > 20_000:
+                    await opened.append(messages)
+                    messages = []
+            await opened.append(messages)
+    return ends
+
+
 async def run_once(contender, log, position, seconds):
     with TemporaryDirectory() as scratch:
         return await CONTENDERS[contender](log, position, scratch, seconds)
@@ -143,7 +160,8 @@ async def check(server, name, contenders, seed):
 
 async def measure(server, name, contenders, runs, seconds, seed):
     await check(server, name, contenders, seed)
-    log, position = await published(server, name, WORKLOADS[name], seed)
+    log, _ = await published(server, name, WORKLOADS[name], seed)
+    position = await lengthened(log, LOG_RECORDS[name])
     results = {contender: [] for contender in contenders}
     for contender in contenders * runs:
         folded, (wall, cpu, peak), pools = await run_once(contender, log, position, seconds)

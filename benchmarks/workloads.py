@@ -1,4 +1,4 @@
-"""The logs that contenders fold. Each is long enough to keep the quickest busy for a minute."""
+"""The traffic that contenders fold."""
 
 from dataclasses import replace
 from random import Random
@@ -55,3 +55,6 @@ WORKLOADS = {
         Workload(workers=2000, steps=7500, job_steps=100, tick_every=3, burst_chance=0.02), True
     ),
 }
+# Kafka Streams folds all of those in under a minute. So each log goes on with its own records
+# again, up to so many. No other contender gets that far, and that one pays no heed to dates.
+LOG_RECORDS = {"1-sample": 60e6, "32-samples": 26e6, "bursts": 48e6, "reports": 38e6}
