@@ -85,6 +85,8 @@ def can_ask_again(address: Address) -> bool:
 async def check_workers(address: Address, names: Collection[str], moment: Moment) -> None:
     """For an empty answer, which a mistyped name would give too."""
     if can_ask_again(address):
+        if len(await fetch_rows(address, POOLS, {"worker": list(names)}, moment)) == len(names):
+            return  # All are known, and a replay of the other workers would take far longer.
         removed = await fetch_rows(address, REMOVED, {"worker": list(names)}, moment)
         for one in removed[:_REMOVALS_TOLD]:
             when = rfc3339(micros(one.removed_at))
