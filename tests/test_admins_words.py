@@ -11,7 +11,7 @@ from resledger.schemas import BadInput, micros, now
 from resledger.schemas.times import HOUR, SECOND
 from resledger.schemas.typed_times import parse_duration, parse_time
 
-from support import ask, run
+from support import SCENARIOS, ask, run
 
 OSLO = ZoneInfo("Europe/Oslo")
 
@@ -139,3 +139,7 @@ def test_memory_needs_a_unit(events):
     assert "64000M as in Slurm" in run(*asked, "cpu=1,mem=64000", status=2).stderr
     assert "needs 68.4 GiB" in run(*asked, "mem=70000M").stdout
     assert "needs 128.0 GiB" in run(*asked, f"mem={128 << 30}").stdout
+
+
+def test_a_name_that_is_not_utf_8_is_no_worker_of_a_file():
+    assert ask("pools", SCENARIOS[0], "--worker", "\udcff") == []

@@ -195,7 +195,9 @@ class FileSource:
 def _keys_of(workers: Collection[str] | None, share: KeyShare | None) -> Container[bytes] | None:
     if workers is None:
         return share
-    return {key for key in map(str.encode, workers) if share is None or key in share}
+    # A command line can hold bytes that are not UTF-8. They name no worker.
+    keys = (worker.encode(errors="surrogateescape") for worker in workers)
+    return {key for key in keys if share is None or key in share}
 
 
 @asynccontextmanager
