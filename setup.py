@@ -11,7 +11,7 @@ from setuptools.errors import CCompilerError, ExecError, PlatformError
 
 COMPILED = {
     "schemas": "amount_fields avro bulk_decode json_form partitioning",
-    "projections/fold": "arithmetic facts fixed_point pool rebuild rules serialize tracker",
+    "projections/fold": "arithmetic facts fixed_point holds pool rebuild rules serialize tracker",
     "projections/drift": "attribution case changes chart_points comparing detector doubts effects "
     "judge recorder residue retention runs timing watch window",
     "projections/shard": "outbox shard",

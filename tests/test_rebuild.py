@@ -24,7 +24,7 @@ FACTS = {
     **dict.fromkeys(["suspended_at", "resumed_at"], 77),
     "labels": ("2_5", None, None, None, None),
     "devices": {"gpu": ("0",)},
-    "holds": (),
+    "first_hold": None,
     "billed": {"billing": 1},
     **dict.fromkeys(["is_rerun", "suspended", "double_booked", "estimated"], True),
 }
@@ -95,6 +95,7 @@ def test_a_round_compares_every_fact_of_a_job(fact):
 
 def test_that_is_every_fact_of_a_job():
     views = {"placed", "reserved", "samples", "alias", "account", "user", "partition", "qos"}
+    views.add("holds")
     stored = {name for name, kind in vars(Job).items() if isdatadescriptor(kind)} - views
     assert stored == FACTS.keys()
 
@@ -154,6 +155,6 @@ def test_a_frozen_worker_is_left_alone_until_it_thaws():
 def test_a_round_sums_only_the_workers_that_changed():
     ledger = Ledger().fold(LOG)
     derived = ledger.shards[0].rebuild.workers
-    before = {name: one.in_use for name, one in derived.items()}
+    before = {name: one.sums for name, one in derived.items()}
     ledger.fold([event("rusage", 4, usage={"mem": {"a": 40}}), ROUND])
-    assert [name for name in derived if derived[name].in_use is not before[name]] == ["n1"]
+    assert [name for name in derived if derived[name].sums is not before[name]] == ["n1"]

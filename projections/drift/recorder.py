@@ -16,8 +16,9 @@ from resledger.projections.drift.journal import (
     Thaw,
 )
 from resledger.projections.fold.arithmetic import minus, total
-from resledger.projections.fold.facts import NEVER, Hold, Job, Worker
+from resledger.projections.fold.facts import NEVER, Job, Worker
 from resledger.projections.fold.fixed_point import fixed
+from resledger.projections.fold.holds import Hold
 from resledger.projections.fold.log_point import LogPoint
 from resledger.projections.fold.pool import Pool
 from resledger.projections.fold.rules import ChargeListener, Refusal

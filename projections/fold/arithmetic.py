@@ -42,6 +42,13 @@ class Sums:
         if both.charged == 0 and both.reserved == 0:
             del self.by_resource[resource]
 
+    def equals(self, other: "Sums") -> bool:
+        for resource, mine in self.by_resource.items():
+            theirs = other.by_resource.get(resource)
+            if theirs is None or mine.charged != theirs.charged or mine.reserved != theirs.reserved:
+                return False
+        return len(self.by_resource) == len(other.by_resource)
+
     def add_job(self, job: Job) -> None:
         for hold in job.holds:
             self.add(hold.resource, hold.charge(), hold.reservation())

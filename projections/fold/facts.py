@@ -13,12 +13,12 @@ from typing import Final, cast, final
 from mypy_extensions import mypyc_attr
 
 from resledger.projections.fold.fixed_point import fixed, scale
+from resledger.projections.fold.holds import ABSENT, Hold, are_equal, chain, find_hold, unchain
 from resledger.projections.fold.log_point import LogPoint, Loss
 from resledger.schemas.amounts import Amount
 from resledger.schemas.events import MAX_RESOURCES, Kind, Status
 
 NEVER: Final = -1  # Before every event.
-ABSENT: Final = -1  # Less than every amount.
 
 Labels = tuple[str | None, ...]  # A job's alias, account, user, partition and QOS.
 _UNLABELLED: Final[Labels] = (None,) * 5
@@ -32,27 +32,6 @@ def _shared(labels: Labels) -> Labels:
 
 @final
 @mypyc_attr(acyclic=True)
-class Hold:
-    """One job's part in one resource."""
-
-    __slots__ = ("reserved", "resource", "sample")
-
-    def __init__(self, resource: str, reserved: int, sample: int) -> None:
-        self.resource = intern(resource)  # Or a million jobs would each keep their own "cpu".
-        self.reserved = reserved
-        self.sample = sample
-
-    def reservation(self) -> int:
-        return self.reserved if self.reserved > 0 else 0
-
-    def charge(self) -> int:
-        """Rule 2: the larger of the reservation and the last sample, either being 0 if absent."""
-        larger = self.sample if self.sample > self.reserved else self.reserved
-        return larger if larger > 0 else 0
-
-
-@final
-@mypyc_attr(acyclic=True)
 class Job:
     __slots__ = (
         "billed",
@@ -60,7 +39,7 @@ class Job:
         "devices",
         "double_booked",
         "estimated",
-        "holds",
+        "first_hold",
         "is_rerun",
         "labels",
         "placed_at",
@@ -74,7 +53,7 @@ class Job:
     def __init__(self, started_at: int, changed_at: int) -> None:
         self.started_at = started_at
         self.changed_at = changed_at
-        self.holds: tuple[Hold, ...] = ()  # So few that a search beats a dict, and is smaller.
+        self.first_hold: Hold | None = None
         self.labels = _UNLABELLED
         self.devices: dict[str, tuple[str, ...]] | None = None
         self.billed: dict[str, int] | None = None
@@ -85,15 +64,10 @@ class Job:
         self.estimated = self.double_booked = self.suspended = False
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Job) or len(self.holds) != len(other.holds):
-            return False
-        for mine, theirs in zip(self.holds, other.holds):
-            if mine.resource != theirs.resource:
-                return False
-            if mine.reserved != theirs.reserved or mine.sample != theirs.sample:
-                return False
         return (
-            self.started_at == other.started_at
+            isinstance(other, Job)
+            and are_equal(self.first_hold, other.first_hold)
+            and self.started_at == other.started_at
             and self.changed_at == other.changed_at
             and self.is_rerun == other.is_rerun
             and (self.labels is other.labels or self.labels == other.labels)
@@ -113,31 +87,32 @@ class Job:
         return ABSENT if hold is None else hold.sample
 
     def hold(self, resource: str) -> Hold | None:
-        """The job's hold on that resource. One is made if there is none, and room for it."""
+        """The job's own hold on that resource, to take a sample. None if it has no room for one."""
         hold = self.find(resource)
-        if hold is None and len(self.holds) < MAX_RESOURCES:
-            hold = Hold(resource, ABSENT, ABSENT)
-            self.holds += (hold,)
-        return hold
+        if hold is not None and hold.sample != ABSENT:
+            return hold
+        others = [(one.resource, one.reserved, one.sample) for one in self.holds if one is not hold]
+        if len(others) >= MAX_RESOURCES:
+            return None
+        reserved = ABSENT if hold is None else hold.reserved
+        self.first_hold = Hold(resource, reserved, ABSENT, chain(others))
+        return self.first_hold
 
     def find(self, resource: str) -> Hold | None:
-        for hold in self.holds:
-            if hold.resource == resource:
-                return hold
-        return None
+        return find_hold(self.first_hold, resource)
 
     def reserve(self, stated: Mapping[str, Amount]) -> None:
         """Replace the reservation by an event's, and keep the samples that there is room for."""
         amounts = cast("dict[str, Amount]", stated)  # Compiled, a dict is read far more quickly.
-        holds = [Hold(name, fixed(name, n), self.sample(name)) for name, n in amounts.items()]
+        holds = [(name, fixed(name, n), self.sample(name)) for name, n in amounts.items()]
         for hold in self.holds:
             if (
                 hold.sample != ABSENT
                 and hold.resource not in amounts
                 and len(holds) < MAX_RESOURCES
             ):
-                holds.append(Hold(hold.resource, ABSENT, hold.sample))
-        self.holds = tuple(holds)
+                holds.append((hold.resource, ABSENT, hold.sample))
+        self.first_hold = chain(holds)
 
     def share(self, resource: str) -> int:
         """How much it holds of each of its devices: all, unless it reserves a fraction."""
@@ -162,6 +137,10 @@ class Job:
 
     def place(self, offset: int, at: int) -> None:
         self.placed_offset, self.placed_at = offset, at
+
+    @property
+    def holds(self) -> list[Hold]:
+        return unchain(self.first_hold)
 
     @property
     def alias(self) -> str | None:

@@ -4,8 +4,9 @@ from collections import Counter
 from typing import final
 
 from resledger.projections.fold.arithmetic import Sums, add, exceeds, minus, on_loan, sum_jobs
-from resledger.projections.fold.facts import Hold, Job, Worker
+from resledger.projections.fold.facts import Job, Worker
 from resledger.projections.fold.fixed_point import scale
+from resledger.projections.fold.holds import Hold
 from resledger.projections.fold.rules import ChargeListener
 from resledger.schemas.events import Basis
 
@@ -65,6 +66,9 @@ class Pool(ChargeListener):
     def thaw(self) -> None:
         for resource, amount in minus(sum_jobs(self.worker).charged, self.in_use).items():
             self.shift(resource, amount)
+
+    def has_totals(self, sums: Sums) -> bool:
+        return self._sums.equals(sums)
 
     @property
     def in_use(self) -> dict[str, int]:

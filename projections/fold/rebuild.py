@@ -8,7 +8,7 @@ from collections import Counter
 from typing import final
 
 from resledger.projections.fold import rules
-from resledger.projections.fold.arithmetic import sum_jobs
+from resledger.projections.fold.arithmetic import Sums, sum_jobs
 from resledger.projections.fold.facts import Worker
 from resledger.schemas.batch import EventBatch
 from resledger.schemas.events import WorkerEvent
@@ -28,13 +28,17 @@ class Witness:
 
 @final
 class RebuiltWorker:
-    __slots__ = ("changed", "in_use", "reserved", "worker")
+    __slots__ = ("changed", "frozen_pool", "sums", "worker")
 
-    def __init__(self, worker: Worker, in_use: dict[str, int]) -> None:
+    def __init__(self, worker: Worker, frozen_pool: dict[str, int] | None = None) -> None:
         self.worker = worker
-        self.in_use = in_use
-        self.reserved: dict[str, int] = {}
-        self.changed = True  # Since the last round.
+        self.frozen_pool = frozen_pool
+        self.sums = Sums()  # At the last round.
+        self.changed = True  # Since then.
+
+    @property
+    def in_use(self) -> dict[str, int]:
+        return self.sums.charged if self.frozen_pool is None else self.frozen_pool
 
 
 @final
@@ -47,14 +51,15 @@ class Rebuild:
     def apply(self, offset: int, event: WorkerEvent) -> rules.Refusal:
         rebuilt = self.workers.get(name := event.worker)
         if rebuilt is None:
-            rebuilt = self.workers[name] = RebuiltWorker(Worker(), {})
+            rebuilt = self.workers[name] = RebuiltWorker(Worker())
         worker, rebuilt.changed = rebuilt.worker, True
-        was_frozen = worker.frozen_since is not None
         self.witness.before(event, worker)
         refusal = rules.apply(worker, offset, event, self._listener)
         self.witness.after(offset, event, refusal)
-        if worker.frozen_since is not None and not was_frozen:
-            rebuilt.in_use = sum_jobs(worker).charged
+        if worker.frozen_since is None:
+            rebuilt.frozen_pool = None
+        elif rebuilt.frozen_pool is None:
+            rebuilt.frozen_pool = sum_jobs(worker).charged
         return refusal
 
     def derive(self, round_at: int) -> None:
@@ -62,7 +67,4 @@ class Rebuild:
             if rules.is_forgotten(rebuilt.worker, round_at):
                 del self.workers[name]
             elif rebuilt.changed:
-                sums, rebuilt.changed = sum_jobs(rebuilt.worker), False
-                rebuilt.reserved = sums.reserved
-                if not rebuilt.worker.frozen:
-                    rebuilt.in_use = sums.charged
+                rebuilt.sums, rebuilt.changed = sum_jobs(rebuilt.worker), False

@@ -14,8 +14,9 @@ from collections.abc import Callable, Mapping
 from sys import intern
 from typing import Any, Final, cast
 
-from resledger.projections.fold.facts import ABSENT, NEVER, Hold, Job, Labels, Worker
+from resledger.projections.fold.facts import NEVER, Job, Labels, Worker
 from resledger.projections.fold.fixed_point import fixed, fixed_all, is_measured
+from resledger.projections.fold.holds import ABSENT, Hold
 from resledger.projections.fold.log_point import LogPoint, Loss
 from resledger.schemas.amounts import Amount
 from resledger.schemas.events import (

@@ -4,7 +4,8 @@ from copy import copy
 from dataclasses import fields
 from typing import Final
 
-from resledger.projections.fold.facts import NEVER, Hold, Job, Worker
+from resledger.projections.fold.facts import NEVER, Job, Worker
+from resledger.projections.fold.holds import chain
 from resledger.projections.fold.saved import SavedExtras, SavedFacts, SavedJob
 
 _FACTS: Final = [field.name for field in fields(Worker) if field.name != "jobs"]
@@ -55,5 +56,5 @@ def _restore_job(saved: SavedJob) -> Job:
     job.suspended_at, job.resumed_at = suspended_at, resumed_at
     job.suspended = suspended_at != NEVER and resumed_at == NEVER
     job.devices = None if devices is None else devices.copy()
-    job.holds = tuple([Hold(resource, reserved, sample) for resource, reserved, sample in holds])
+    job.first_hold = chain(holds)
     return job

@@ -1,20 +1,12 @@
-"""Amounts on their way into history's tables and out of its answers. None is ever rounded."""
+"""Amounts on their way out of history's tables. None is ever rounded."""
 
 from collections.abc import Mapping
 from decimal import Context, Decimal
 from typing import Final
 
-from resledger.projections.fold.fixed_point import scale
 from resledger.schemas.amounts import Amount
 
 _WIDE: Final = Context(prec=80)  # Decimal's usual arithmetic keeps 28 digits.
-
-
-def from_fold(column: str) -> str:
-    """SQL for the exact value of a column of the fold's amounts, in a row with a `resource`."""
-    mem, other = (Decimal(1) / scale(resource) for resource in ("mem", "cpu"))
-    unit = f"CASE resource WHEN 'mem' THEN {mem:.6f} ELSE {other:.6f} END"
-    return f"({column}::DECIMAL(31, 0) * {unit})::DECIMAL(38, 6)"
 
 
 def millionths(value: Decimal) -> int:

@@ -70,6 +70,7 @@ class SavedRun(Struct, gc=False, array_like=True):
 
 
 class SavedTrack(Struct, gc=False, array_like=True):
+    name: str
     facts: SavedFacts
     runs: dict[str, SavedRun]
     closed_until: int

@@ -4,7 +4,8 @@ from typing import Final, final
 
 from mypy_extensions import mypyc_attr
 
-from resledger.projections.fold.facts import ABSENT, Hold, Job
+from resledger.projections.fold.facts import Job
+from resledger.projections.fold.holds import ABSENT, Hold, chain, find_hold, unchain
 from resledger.projections.history.billing import Row
 from resledger.projections.history.evidence import (
     OPEN,
@@ -35,6 +36,9 @@ class Meter:
         self.overage_area = 0  # Overages times microseconds, up to `overage_since`. It is exact.
         self.exceeded = False
         self.next: Meter | None = None  # The run's. A tuple of one would take half as much again.
+
+    def __del__(self) -> None:
+        self.next = None  # For the same reason as a `Hold`.
 
     def advance(self, at: int) -> None:
         if at > self.sampled_at:
@@ -116,7 +120,7 @@ class OpenRun:
         labels, holds = job.labels, _billed(job)
         if (
             labels != self.labels
-            or not (_is_within(holds, self.holds) and _is_within(self.holds, holds))
+            or not _reserve_alike(holds, self.holds)
             or job.devices != self.devices
             or job.suspended != self.suspended
         ):
@@ -136,7 +140,10 @@ class OpenRun:
     def sample(self, resource: str, at: int, overage: list[Row]) -> None:
         hold = self.job.find(resource)
         if hold is not None and hold.sample != ABSENT:
-            meter = self._meter(resource) or self.add_meter(Meter(hold.resource))
+            meter = self._meter(resource)
+            if meter is None:
+                meter = self.add_meter(Meter(hold.resource))
+                self.follow(self.job)  # A first sample gives it new holds. The old can go.
             self._read(meter, hold, at, overage)
 
     def observed(self, end: int, latest_at: int, overage: list[Row]) -> Observed:
@@ -181,7 +188,7 @@ class OpenRun:
 
     def _stretch(self, end: int, measured_until: int) -> Stretch:
         holdings = []
-        for hold in self.holds:
+        for hold in unchain(self.holds):
             if hold.reserved != ABSENT:
                 holdings.append(self._holding(hold.resource, hold.reserved, end, measured_until))
         for meter in self.meters:
@@ -216,21 +223,20 @@ def restore_run(key: JobKey, job: Job, saved: SavedRun) -> OpenRun:
     return run
 
 
-def _billed(job: Job) -> tuple[Hold, ...]:
+def _billed(job: Job) -> Hold | None:
     if job.billed is None:
-        return job.holds
+        return job.first_hold
     amounts = job.reserved
     for resource, amount in job.billed.items():
         amounts[resource] = amounts.get(resource, 0) + amount
-    return tuple([Hold(resource, amount, ABSENT) for resource, amount in amounts.items()])
+    return chain([(resource, amount, ABSENT) for resource, amount in amounts.items()])
 
 
-def _reserved(holds: tuple[Hold, ...], resource: str) -> int:
-    for hold in holds:
-        if hold.resource == resource:
-            return hold.reserved
-    return ABSENT
+def _reserved(holds: Hold | None, resource: str) -> int:
+    hold = find_hold(holds, resource)
+    return ABSENT if hold is None else hold.reserved
 
 
-def _is_within(holds: tuple[Hold, ...], others: tuple[Hold, ...]) -> bool:
-    return all(one.reserved == _reserved(others, one.resource) for one in holds)
+def _reserve_alike(holds: Hold | None, others: Hold | None) -> bool:
+    names = [one.resource for one in unchain(holds) + unchain(others)]
+    return all(_reserved(holds, name) == _reserved(others, name) for name in names)

@@ -5,7 +5,10 @@ They are gathered here until they are taken to be written. What has not ended, s
 job or an open episode, is never written: `present` gives its rows as they stand.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple, cast, final
+
+import msgspec
 
 from resledger.projections.drift.silence import Heard, last_heard
 from resledger.projections.drift.timing import timing_row
@@ -18,6 +21,7 @@ from resledger.projections.history.billing import Row
 from resledger.projections.history.bills import ROW_BYTES, Bills, Recall
 from resledger.projections.history.changes import WorkerChanges
 from resledger.projections.history.drift_rows import DriftRows
+from resledger.projections.history.evidence import SavedTrack
 from resledger.projections.history.runs import RunTracker
 from resledger.projections.history.saved import Clock, SavedRecorder
 from resledger.projections.history.schema import Rows
@@ -194,11 +198,10 @@ class Recorder(Witness):
             "verdicts": self._drift.verdicts,
         }
 
-    def save(self) -> SavedRecorder:
-        """Just after `take`."""
+    def save(self) -> Iterator[SavedRecorder | SavedTrack]:
+        """Just after `take`. One value for the partition, and then one for each worker."""
         changes = self._changes
-        return SavedRecorder(
-            self._runs.save(),
+        yield SavedRecorder(
             self._runs.forgotten_until,
             self._states,
             self._counters,
@@ -208,10 +211,13 @@ class Recorder(Witness):
             self.rejected,
             (self._bills.number, changes.number, self._drift.number),
         )
+        for track in self._runs.tracks.values():
+            yield track.save()
 
-    def restore(self, saved: SavedRecorder) -> None:
-        changes = self._changes
-        self._runs.restore(saved.tracks)
+    def restore(self, lines: Iterator[bytes]) -> None:
+        changes, saved = self._changes, msgspec.json.decode(next(lines), type=SavedRecorder)
+        for track in map(msgspec.json.Decoder(SavedTrack).decode, lines):
+            self._runs.restore(track)
         self._runs.forgotten_until = saved.forgotten_until
         self._states, self._counters = saved.states, saved.counters
         changes.present, changes.statuses = saved.aspects, saved.statuses

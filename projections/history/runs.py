@@ -15,7 +15,6 @@ from collections.abc import Iterator, Mapping
 from sys import intern
 from typing import Final, cast, final
 
-import msgspec
 from msgspec.structs import replace
 
 from resledger.projections.fold import rules, serialize
@@ -42,8 +41,6 @@ from resledger.schemas.events import (
 from resledger.schemas.times import HOUR
 
 _LATENESS: Final = HOUR  # An end that is dated this long before a run began is an earlier run's.
-_encode: Final = msgspec.json.Encoder().encode
-_decode: Final = msgspec.json.Decoder(SavedTrack).decode
 
 
 @final
@@ -64,7 +61,9 @@ class Track:
 
     def save(self) -> SavedTrack:
         runs = {job: run.save() for job, run in self.runs.items()}
-        return SavedTrack(serialize.save(self.worker), runs, self.closed_until, self.skipped_until)
+        return SavedTrack(
+            self.name, serialize.save(self.worker), runs, self.closed_until, self.skipped_until
+        )
 
 
 @final
@@ -244,18 +243,12 @@ class RunTracker:
             if run := track.runs.get(event.job):
                 run.contested = True
 
-    def save(self) -> dict[str, msgspec.Raw]:
-        """Each is encoded by itself, or a million jobs' tuples would all be alive at once."""
-        return {name: msgspec.Raw(_encode(track.save())) for name, track in self.tracks.items()}
-
-    def restore(self, tracks: dict[str, msgspec.Raw]) -> None:
-        for name, encoded in tracks.items():
-            saved = _decode(encoded)
-            worker = serialize.restore(saved.facts)
-            track = self.tracks[name] = Track(name, worker, saved.closed_until)
-            track.skipped_until = saved.skipped_until
-            for job, run in saved.runs.items():
-                track.runs[job] = restore_run((name, job), worker.jobs[job], run)
+    def restore(self, saved: SavedTrack) -> None:
+        name, worker = saved.name, serialize.restore(saved.facts)
+        track = self.tracks[name] = Track(name, worker, saved.closed_until)
+        track.skipped_until = saved.skipped_until
+        for job, run in saved.runs.items():
+            track.runs[job] = restore_run((name, job), worker.jobs[job], run)
 
 
 def _is_removal(event: WorkerEvent) -> bool:

@@ -1,6 +1,6 @@
 """A recorder's state as plain values. Apart from it, as mypyc cannot compile a Struct."""
 
-from msgspec import Raw, Struct
+from msgspec import Struct
 
 from resledger.projections.history.changes import Aspects
 from resledger.projections.history.states import State
@@ -14,7 +14,6 @@ class Clock(Struct, frozen=True):
 
 
 class SavedRecorder(Struct):
-    tracks: dict[str, Raw]  # Each is a `SavedTrack`.
     forgotten_until: int
     states: dict[str, State]
     counters: set[str]

@@ -1,7 +1,7 @@
 """Everything derived from one partition of the log: the live fold, checked by the rebuild."""
 
 from collections import Counter, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import fields
 from datetime import datetime
 from types import FunctionType
@@ -15,12 +15,11 @@ from resledger.projections.fold.fixed_point import exact_all
 from resledger.projections.fold.log_point import LogPoint
 from resledger.projections.fold.pool import Pool
 from resledger.projections.fold.rebuild import Rebuild, RebuiltWorker
-from resledger.projections.fold.rules import Refusal
 from resledger.projections.fold.topology import Topology
 from resledger.projections.shard.changes import ChangedWorkers
 from resledger.projections.shard.outbox import Outbox
 from resledger.schemas.batch import EventBatch
-from resledger.schemas.events import Round, Rusage, WorkerDeclared, WorkerEvent
+from resledger.schemas.events import Round, Rusage, TopologyEvent, WorkerDeclared, WorkerEvent
 from resledger.schemas.rows import FindingRow, RemovedRow, ResolvedFindingRow, RoundRow
 from resledger.schemas.times import as_datetime
 
@@ -153,7 +152,7 @@ class Shard:
                 self._note_overloads(name, self.pools[name], resources, offset, marker.at)
         self.outbox.add(name)
         self.corrections += 1
-        kind, jobs, detail = _describe(pool, rebuilt or RebuiltWorker(Worker(), {}))
+        kind, jobs, detail = _describe(pool, rebuilt or RebuiltWorker(Worker()))
         self.findings.append(
             FindingRow(
                 name,
@@ -174,9 +173,7 @@ def removed_row(name: str, worker: Worker) -> RemovedRow:
 def _may_stand(pool: Pool, rebuilt: RebuiltWorker) -> bool:
     """A worker is left alone when both agree that it is frozen, or on everything."""
     return (pool.worker.frozen and rebuilt.worker.frozen) or (
-        pool.in_use == rebuilt.in_use
-        and pool.reserved == rebuilt.reserved
-        and pool.worker == rebuilt.worker
+        pool.has_totals(rebuilt.sums) and pool.worker == rebuilt.worker
     )
 
 
@@ -187,7 +184,7 @@ def _describe(pool: Pool, rebuilt: RebuiltWorker) -> tuple[str, list[str], str]:
     )
     details = [
         *_errors("in_use", minus(pool.in_use, rebuilt.in_use)),
-        *_errors("reserved", minus(pool.reserved, rebuilt.reserved)),
+        *_errors("reserved", minus(pool.reserved, rebuilt.sums.reserved)),
         *[
             f"{fact.name} differed"
             for fact in fields(Worker)
@@ -206,12 +203,14 @@ def fold_batch(part: Shard | Topology, batch: EventBatch) -> int:
     """Fold a batch, and return how many of its events were applied."""
     if batch.events and batch.events[0][0] < part.offset:
         raise AssertionError(f"offset {batch.events[0][0]} of {batch.partition} is already folded")
-    apply: Callable[[int, Any], Refusal] = part.apply  # Decoding checked each event's place.
-    if isinstance(part, Shard):
-        part.rebuild.witness.expect(batch)
     applied = 0
-    for offset, event in batch.events:
-        applied += apply(offset, event) is None
+    if isinstance(part, Shard):  # Decoding checked each event's place.
+        part.rebuild.witness.expect(batch)
+        for offset, event in batch.events:
+            applied += part.apply(offset, cast("WorkerEvent | Round", event)) is None
+    else:
+        for offset, event in batch.events:
+            applied += part.apply(offset, cast(TopologyEvent, event)) is None
     for rejected in batch.rejected:
         part.counts[f"rejected-{rejected.reason}"] += 1
     part.offset = batch.end

@@ -37,12 +37,8 @@ class SavedShard(Struct):
     forgotten: list[RemovedRow] = []
 
 
-def save_shard(shard: Shard) -> bytes:
-    """JSON lines: one for the shard, and then one for each worker."""
-    return b"\n".join([msgspec.json.encode(line) for line in _lines(shard)])
-
-
-def _lines(shard: Shard) -> Iterator[SavedShard | SavedWorker]:
+def save_shard(shard: Shard) -> Iterator[SavedShard | SavedWorker]:
+    """One value for the shard, and then one for each worker."""
     rounds, episodes = list(shard.rounds.values()), list(shard.drift.ended)
     yield SavedShard(
         shard.counts,
@@ -58,7 +54,7 @@ def _lines(shard: Shard) -> Iterator[SavedShard | SavedWorker]:
         yield SavedWorker(
             name,
             serialize.save(rebuilt.worker),
-            rebuilt.in_use if rebuilt.worker.frozen else {},
+            rebuilt.frozen_pool or {},
             shard.overloads.get(name, {}),
             watch.journal,
             watch.state,
@@ -77,7 +73,7 @@ def restore_shard(partition: int, lines: Iterator[bytes]) -> Shard:
     for saved in map(msgspec.json.Decoder(SavedWorker).decode, lines):
         rebuilt, live = serialize.restore(saved.facts), serialize.restore(saved.facts)
         in_use = saved.frozen_pool if live.frozen else sum_jobs(live).charged
-        shard.rebuild.workers[saved.name] = RebuiltWorker(rebuilt, in_use)
+        shard.rebuild.workers[saved.name] = RebuiltWorker(rebuilt, in_use if live.frozen else None)
         shard.pools[saved.name] = Pool(live, in_use, shard.counts)
         shard.drift.watches[saved.name] = Watch(saved.name, saved.journal, saved.comparison)
         if saved.overloads:

@@ -11,24 +11,23 @@ import logging
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import aclosing, suppress
-from io import BytesIO
 from typing import Final, NamedTuple
 
 import msgspec
-from cramjam import zstd
 from msgspec.structs import asdict
 
 from resledger.projections.shard.shard import Shard
 from resledger.projections.shard.state import restore_shard, save_shard
 from resledger.schemas import avro
 from resledger.schemas.errors import InvalidEvent
+from resledger.streams.checkpoints.lines import compress_lines, read_lines
 from resledger.streams.checkpoints.time_index import IndexBlock, TimeIndex
 from resledger.streams.log.protocol import Log, Record
 
 logger = logging.getLogger(__name__)
 
 # Raise it when the layout changes, or when the same log would now fold to another state.
-FORMAT: Final = 3
+FORMAT: Final = 4
 _CHUNK_BYTES: Final = 900_000
 _MOST_CHUNKS: Final = 100_000
 _MANIFESTS: Final = (b"manifest", b"milestone")
@@ -115,7 +114,7 @@ def save(checkpoint: Checkpoint) -> dict[bytes, bytes]:
 
 def pack(checkpoint: Checkpoint) -> tuple[Manifest, dict[bytes, bytes]]:
     shard = checkpoint.shard
-    whole = bytes(zstd.compress(save_shard(shard), level=1))
+    whole = compress_lines(save_shard(shard))
     chunks = [whole[at : at + _CHUNK_BYTES] for at in range(0, len(whole), _CHUNK_BYTES)]
     manifest = Manifest(
         FORMAT,
@@ -157,7 +156,7 @@ def unpack(partition: int, manifest: Manifest, chunks: Mapping[bytes, bytes]) ->
     whole = b"".join(chunks.get(key, b"") for key in chunk_keys(partition, manifest))
     if hashlib.sha256(whole).digest() == manifest.sha256:
         with suppress(msgspec.DecodeError):
-            shard = restore_shard(partition, BytesIO(zstd.decompress(whole)))
+            shard = restore_shard(partition, read_lines(whole))
             shard.offset, shard.latest_at = manifest.offset, manifest.latest_at
             return shard
     _pass_over(manifest_key(partition, manifest), "is damaged")

@@ -13,24 +13,12 @@ from typing import Any, Final
 import duckdb
 import pyarrow as pa
 
-from resledger.projections.history.amounts import from_fold
 from resledger.projections.history.billing import Row
 from resledger.projections.history.question import moment, quoted
-from resledger.projections.history.schema import HistoryTable, Kind
+from resledger.projections.history.schema import HistoryTable
 from resledger.schemas.errors import BadInput, LedgerError
+from resledger.streams.history.packing import Packed, joined, pack
 
-Packed = Any  # A recorder's rows, as an Arrow table.
-
-_TYPES: Final[Mapping[Kind, Any]] = {
-    "text": pa.string(),
-    "texts": pa.list_(pa.string()),
-    "time": pa.timestamp("us"),
-    "flag": pa.bool_(),
-    "count": pa.int64(),
-    "amount": pa.int64(),
-    "area": pa.string(),
-}
-_WIDE_TYPES: Final = {**_TYPES, "amount": pa.decimal128(31, 0)}  # Ten times as slow to fill.
 _PARQUET: Final = "FORMAT parquet, COMPRESSION zstd, COMPRESSION_LEVEL 1, PARQUET_VERSION v2"
 
 
@@ -86,16 +74,11 @@ class Session:
         self, table: HistoryTable, packed: list[Packed], rows: Sequence[Row] = (), horizon: int = 0
     ) -> str:
         """SQL for a recorder's rows. What is ongoing lasts at least until `horizon`."""
-        whole = pa.concat_tables([*packed, pack(table, rows)], promote_options="permissive")
-        columns = {
-            name: from_fold(name) if kind in ("amount", "area") else f'"{name}"'
-            for name, kind in table.columns.items()
-        }
-        if horizon and "ongoing" in columns:
-            so_far = f"greatest(started_at, ended_at, {moment(horizon)})"
-            columns["ended_at"] = f"if(ongoing, {so_far}, ended_at)"
-        chosen = ", ".join(f'{value} AS "{name}"' for name, value in columns.items())
-        return f"SELECT {chosen} FROM {self._register(whole)}"
+        name = self._register(joined(table, [*packed, pack(table, rows)]))
+        if not horizon or "ongoing" not in table.columns:
+            return f"FROM {name}"
+        so_far = f"greatest(started_at, ended_at, {moment(horizon)})"
+        return f"SELECT * REPLACE (if(ongoing, {so_far}, ended_at) AS ended_at) FROM {name}"
 
     def files(self, paths: Iterable[Path]) -> str:
         """SQL for their rows."""
@@ -113,18 +96,6 @@ class Session:
     def _register(self, table: Any) -> str:
         self.connection.register(name := next(self._names), table)
         return name
-
-
-def pack(table: HistoryTable, rows: Sequence[Row]) -> Packed:
-    try:
-        array = pa.array(rows, _row_type(table, _TYPES))
-    except OverflowError:
-        array = pa.array(rows, _row_type(table, _WIDE_TYPES))
-    return pa.Table.from_struct_array(array)
-
-
-def _row_type(table: HistoryTable, types: Mapping[Kind, Any]) -> Any:
-    return pa.struct([(name, types[kind]) for name, kind in table.columns.items()])
 
 
 @contextmanager

@@ -7,25 +7,23 @@ the processor's cache, and have not lived long enough for the garbage collector 
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Final, NamedTuple
 
-import msgspec
-from cramjam import zstd
 from msgspec.structs import replace
 
 from resledger.projections.history.bills import ROW_BYTES
 from resledger.projections.history.evidence import JobKey
 from resledger.projections.history.question import moment
 from resledger.projections.history.recorder import Present, Recorder
-from resledger.projections.history.saved import SavedRecorder
 from resledger.projections.history.schema import EVIDENCE, HISTORY_TABLES, Rows
 from resledger.projections.shard.shard import Shard
 from resledger.schemas.batch import EventBatch
 from resledger.schemas.times import END_OF_TIME
 from resledger.streams.checkpoints import codec
 from resledger.streams.checkpoints.codec import RecordFingerprint
+from resledger.streams.checkpoints.lines import compress_lines, read_lines
 from resledger.streams.history.folder import FORMAT, File, Folder, Head
 
 if TYPE_CHECKING:
-    from resledger.streams.history.engine import Packed
+    from resledger.streams.history.packing import Packed
 
 ROWS_IN_MEMORY: Final = 240_000  # For all the partitions of a log.
 _PACKED_AT_ONCE: Final = 4000
@@ -52,8 +50,7 @@ class PartitionHistory:
         self._packed: dict[str, list[Packed]] = {}
         self._packed_bytes = 0
         if head:
-            saved = bytes(zstd.decompress(head.recorder))
-            self.recorder.restore(msgspec.json.decode(saved, type=SavedRecorder))
+            self.recorder.restore(read_lines(head.recorder))
 
     def record(self, batch: EventBatch) -> None:
         """Just after the shard that it observes, if any, has folded the batch."""
@@ -64,8 +61,13 @@ class PartitionHistory:
 
     @property
     def is_full(self) -> bool:
+        return self.fill > 1
+
+    @property
+    def fill(self) -> float:
+        """How much of its room in memory the unwritten rows take."""
         size = self.recorder.size + self._packed_bytes // ROW_BYTES
-        return size > max(2000, ROWS_IN_MEMORY // self._partitions)
+        return size / max(2000, ROWS_IN_MEMORY // self._partitions)
 
     def snapshot(self, tables: frozenset[str], until: int = END_OF_TIME) -> Snapshot:
         packed = {name: some.copy() for name, some in self._packed.items()}
@@ -76,21 +78,19 @@ class PartitionHistory:
         """Put the rows that are final in drafts. After a failure this object is of no use."""
         self._pack(self.recorder.take())
         for name, packed in self._packed.items():
-            from resledger.streams.history.engine import session
+            from resledger.streams.history import packing
 
             table = HISTORY_TABLES[name]
-            with session() as database:
-                sql = database.unwritten(table, packed)
-                span = "epoch_us(min({})), epoch_us(max({}))".format(*table.span)
-                (times,) = database.rows(f"SELECT {span} FROM ({sql})")
-                file = File(name, self._written, self.offset, *times)
-                self._add(file, database.write(sql, self.folder.draft(file)))
+            rows = packing.joined(table, packed)
+            file = File(name, self._written, self.offset, *packing.span(table, rows))
+            packing.write(rows, self.folder.draft(file))
+            self._add(file, len(rows))
         self._written, self._packed, self._packed_bytes = self.offset, {}, 0
 
     def _pack(self, rows: Rows) -> None:
         for name, some in rows.items():
             if some:
-                from resledger.streams.history.engine import pack
+                from resledger.streams.history.packing import pack
 
                 packed = pack(HISTORY_TABLES[name], some)
                 self._packed.setdefault(name, []).append(packed)
@@ -122,7 +122,7 @@ class PartitionHistory:
         """With the records of a checkpoint at the same offset."""
         self.write()
         self.merge()
-        saved = bytes(zstd.compress(msgspec.json.encode(self.recorder.save()), level=1))
+        saved = compress_lines(self.recorder.save())
         self.folder.commit(
             Head(FORMAT, self._partitions, self.offset, last, self.files, checkpoint, saved)
         )
