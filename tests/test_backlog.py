@@ -1,6 +1,7 @@
 """What a stream worker has read and not yet folded."""
 
 import asyncio
+from contextlib import asynccontextmanager
 
 import pytest
 
@@ -32,17 +33,24 @@ async def test_short_batches_of_a_partition_leave_as_one():
     assert list(iter(lambda: backlog.take(()), None)) == [(0, ["a", "b", "c"], 4), (1, ["x"], 1)]
 
 
-async def test_a_query_does_not_wait_for_the_backlog_of_another_partition(kafka_log):
+@asynccontextmanager
+async def behind(log):
+    """A stream worker that has read two partitions and folded neither."""
     events = [event("job_started", 1, f"n{n}", job="a", reserved={}) for n in range(1000)]
-    async with Producer(kafka_log, partitions=2) as producer:
+    async with Producer(log, partitions=2) as producer:
         ends = await producer.publish(*events)
-    async with open_storage(parse_log(kafka_log)) as storage:
+    async with open_storage(parse_log(log)) as storage:
         owned, backlog = OwnedShards(storage), Backlog()
         await owned.adopt([0, 1], OutputCheckpointStore(storage.outputs))
         for partition in 0, 1:
             async for batch in storage.log.read({partition: 0}, ends):
                 for piece in batch.pieces():
                     await backlog.put(piece)
+        yield owned, backlog, ends
+
+
+async def test_a_query_does_not_wait_for_the_backlog_of_another_partition(kafka_log):
+    async with behind(kafka_log) as (owned, backlog, ends):
 
         async def folded_of_the_other():
             await owned.reach({1: ends[1]}, 60)
@@ -51,6 +59,16 @@ async def test_a_query_does_not_wait_for_the_backlog_of_another_partition(kafka_
         folded, _ = await asyncio.gather(folded_of_the_other(), owned.fold(backlog))
     assert folded < ends[0] == owned.position[0]
     assert not owned.awaited
+
+
+async def test_a_partition_that_stands_still_holds_up_no_other(kafka_log):
+    async with behind(kafka_log) as (owned, backlog, ends):
+        async with owned.standing_still([0]):
+            folding = asyncio.create_task(owned.fold(backlog))
+            await owned.reach({1: ends[1]}, 60)
+            assert (owned.position[0], folding.done()) == (0, False)
+        await folding
+    assert owned.position[0] == ends[0]
 
 
 @pytest.mark.parametrize(("records", "room"), [(2000, 5), (1, 100)])

@@ -43,6 +43,7 @@ class Milestones:
         # A worker takes about as long to save as four jobs.
         size = sum(4 + len(pool.worker.jobs) for pool in shard.pools.values())
         self._gap = max(_LEAST_RECORDS, log_end // _PER_LOG, size * _RECORDS_PER_JOB)
+        self._gap += self._gap * (self._partition % 16) // 100  # Or all would fall due at once.
         if shard.offset >= self._latest + self._gap:
             self._unwritten.append(await asyncio.to_thread(codec.pack, present))
             self._latest = shard.offset

@@ -20,24 +20,28 @@ class Backlog:
         self._records = 0
         self._taken = asyncio.Event()
 
+    @property
+    def is_full(self) -> bool:
+        return self._records >= _MOST_RECORDS or len(self._batches) >= _MOST_BATCHES
+
     async def put(self, batch: RecordBatch) -> None:
         self._batches.append(batch)
         self._records += len(batch.records)
         self.filled.set()
-        while self._records >= _MOST_RECORDS or len(self._batches) >= _MOST_BATCHES:
+        while self.is_full:
             self._taken.clear()
             await self._taken.wait()
 
-    def take(self, urgent: Container[int]) -> RecordBatch | None:
-        """The oldest records of an urgent partition, or else the oldest of all.
+    def take(self, urgent: Container[int], barred: Container[int] = ()) -> RecordBatch | None:
+        """The oldest records of an urgent partition, or else the oldest that are not barred.
 
         Short batches are joined. That costs less for each record, so a fold that falls behind
         gets quicker.
         """
-        if not self._batches:
-            self.filled.clear()
+        free = [one for one in self._batches if one.partition not in barred]
+        if not free:
             return None
-        first = next((one for one in self._batches if one.partition in urgent), self._batches[0])
+        first = next((one for one in free if one.partition in urgent), free[0])
         records: list[Record] = []
         end, left = first.end, []
         for one in self._batches:
@@ -48,4 +52,6 @@ class Backlog:
                 left.append(one)
         self._batches, self._records = left, self._records - len(records)
         self._taken.set()
+        if not left:
+            self.filled.clear()
         return RecordBatch(first.partition, records, end)

@@ -21,6 +21,7 @@ _ROWS_AT_A_TIME: Final = 25
 # Publishing and saving each wait this many times the CPU time that they last took, so that however
 # large the state grows they leave most of the time to the fold.
 _REST: Final = 10
+_NEARLY_FULL: Final = 0.8  # Once it is full the fold writes it, and every partition waits.
 _HISTORY_PATIENCE: Final = 300  # For so many seconds, saving history gives way to queries.
 
 
@@ -39,6 +40,8 @@ class Committer:
             for held in shards:
                 await asyncio.sleep(max(pause, _REST * await self._publish(held)))
                 await self._write_milestones(held)
+                async with self._owned.busy[held.shard.partition]:
+                    await held.write_history(if_fuller_than=_NEARLY_FULL)
             if time.monotonic() >= save_at:
                 took = sum([await self._save(held) for held in shards])
                 save_at = time.monotonic() + max(checkpoint_seconds, _REST * took)
@@ -104,7 +107,7 @@ class Committer:
         owned, shard = self._owned, held.shard
         overdue = time.monotonic() > held.history_saved_at + _HISTORY_PATIENCE
         with_history = overdue or not owned.querying.locked()
-        async with owned.querying if with_history else nullcontext(), owned.busy:
+        async with owned.querying if with_history else nullcontext(), owned.busy[shard.partition]:
             offset, checkpoint = shard.offset, owned.checkpoint(held)
             if checkpoint is None or offset == held.saved_offset:
                 held.saved_at = time.monotonic()

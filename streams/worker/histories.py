@@ -51,7 +51,7 @@ async def attach(owned: OwnedShards, held: OwnedShard, afresh: bool = False) -> 
     while not 0 <= shard.offset - history.offset <= _NEAR:
         await follower.advance(shard.offset)
         await asyncio.sleep(_LOOK_SECONDS * (shard.offset < history.offset))
-    async with owned.querying, owned.busy:
+    async with owned.querying, owned.busy[shard.partition]:
         await follower.advance(shard.offset)
         # A Schema Registry can make events of records that were rejected when this was written.
         if not began or history.recorder.rejected == count_rejected(shard.counts.items()):
@@ -91,7 +91,9 @@ async def select(
         try:
             return await _select(owned, wanted, question, asked, now)
         except DamagedFile as error:
-            async with owned.busy:  # Those that are whole are soon attached again.
+            async with owned.standing_still(
+                wanted
+            ):  # Those that are whole are soon attached again.
                 for partition in wanted.keys() & owned.held.keys():
                     owned.held[partition].detach()
             raise Unavailable(f"{error}, and is being derived again") from None
@@ -104,15 +106,16 @@ async def _select(
     asked: Asked,
     now: int | None,
 ) -> tuple[Any, dict[int, int], int]:
-    async with owned.busy:
+    async with owned.standing_still(wanted):
         histories, topology = attached(owned, wanted), owned.settled_topology()
+        changes = owned.topology_changes.rows.copy()
+        position = {partition: owned.position[partition] for partition in wanted}
+        rejected = sum(one.recorder.rejected for one in histories)
         if now is None:
             now = time_now((one.recorder.clock for one in histories), topology)
         snapshots = await in_thread(
             lambda: [one.snapshot(question.tables, asked.end) for one in histories]
         )
-        horizon = now if (until := question.horizon(asked)) is None else until
-        view = View(snapshots, topology, owned.topology_changes.rows.copy(), horizon)
-        position = {partition: owned.position[partition] for partition in wanted}
-        rejected = sum(one.recorder.rejected for one in histories)
+    horizon = now if (until := question.horizon(asked)) is None else until
+    view = View(snapshots, topology, changes, horizon)
     return await in_thread(view.select, question, asked), position, rejected

@@ -63,8 +63,13 @@ class OwnedShard:
         if history := self.history:
             with self.guarding_history():
                 history.record(batch)
-                if history.is_full:
-                    await in_thread(history.write)
+        await self.write_history(if_fuller_than=1)
+
+    async def write_history(self, if_fuller_than: float) -> None:
+        """The shard must stand still meanwhile."""
+        if self.history and self.history.fill > if_fuller_than:
+            with self.guarding_history():
+                await in_thread(self.history.write)
 
     async def commit_history(self, checkpoint: dict[bytes, bytes]) -> None:
         if self.history and self.last:

@@ -5,7 +5,16 @@ import logging
 import math
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Mapping
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Collection,
+    Iterable,
+    Mapping,
+)
+from contextlib import AsyncExitStack, asynccontextmanager
 from copy import copy
 from typing import Final
 
@@ -34,6 +43,7 @@ from resledger.streams.worker.owned_shard import OwnedShard
 logger = logging.getLogger(__name__)
 
 _TURNS_PER_REQUEST: Final = 4  # Of the event loop, from a request's arrival to its answer.
+_LOOK_SECONDS: Final = 0.002  # For a shard that stands still.
 _KEPT_IF_TOO_LARGE: Final = 16 << 10  # Of a rejected record's key, and of its value.
 
 # Where a log's stored records end, and where those that can be read yet do.
@@ -54,7 +64,8 @@ class OwnedShards:
         self.awaited: Counter[int] = Counter()  # How many queries wait for each partition.
         self.paused: str | None = None  # Why, while the fold waits for a Schema Registry.
         self.gathered_time = NEVER  # The cluster's, as lately asked of all stream workers.
-        self.busy = asyncio.Lock()  # Held by the fold, and by whatever needs it to stand still.
+        # By partition. Held by the fold, and by whatever needs that partition to stand still.
+        self.busy = {p: asyncio.Lock() for p in (TOPOLOGY, *range(self.log.partitions))}
         self.querying = asyncio.Lock()  # Held to read or move history's files. Before `busy`.
         self._restored_at = Position()  # A partition is served once it has been folded this far.
         self._lease_ends = math.inf
@@ -96,9 +107,17 @@ class OwnedShards:
         self._restored_at, self.owners = Position(), {}
         self._announce()
 
+    @asynccontextmanager
+    async def standing_still(self, partitions: Iterable[int]) -> AsyncIterator[None]:
+        """The fold goes on with the others."""
+        async with AsyncExitStack() as locks:
+            for partition in sorted(self.busy.keys() & partitions):
+                await locks.enter_async_context(self.busy[partition])
+            yield
+
     async def adopt(self, partitions: Collection[int], store: CheckpointStore) -> None:
         _, ends = await self.extent()
-        async with self.busy:
+        async with self.standing_still(self.busy):
             self.held = {p: held for p, held in self.held.items() if p in partitions}
             for partition in sorted(partitions):
                 stored = await store.get(partition)
@@ -134,7 +153,14 @@ class OwnedShards:
 
     async def fold(self, backlog: Backlog) -> None:
         """Until the backlog is empty."""
-        while batch := backlog.take(self.awaited):
+        while backlog.filled.is_set():
+            standing = [partition for partition, lock in self.busy.items() if lock.locked()]
+            # With a full backlog it would never rest, and a thread that saves would get no turn.
+            if (standing and backlog.is_full) or not (
+                batch := backlog.take(self.awaited, standing)
+            ):
+                await asyncio.sleep(_LOOK_SECONDS)
+                continue
             await self.fold_one(batch)
             for _ in range(_TURNS_PER_REQUEST):  # Or one would wait for several shards' rounds.
                 await asyncio.sleep(0)
@@ -145,7 +171,7 @@ class OwnedShards:
         await self._take_milestone(batch.partition)
 
     async def _take_milestone(self, partition: int) -> None:
-        async with self.busy:
+        async with self.busy[partition]:
             if (held := self.held.get(partition)) and (present := self.checkpoint(held)):
                 log_end = max(held.shard.offset, self._restored_at.get(partition, 0))
                 await held.milestones.take_if_due(present, log_end)
@@ -180,7 +206,7 @@ class OwnedShards:
         # topology, and the holder of partition 0 reports on it.
         if decoded.rejected and max(batch.partition, 0) in self.held:
             await self._reject(decoded)
-        async with self.busy:
+        async with self.busy[batch.partition]:
             part = self._part(batch.partition)
             start, counts = part.offset, dict(part.counts)
             try:
