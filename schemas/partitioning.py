@@ -12,4 +12,5 @@ def partition_of(worker: str, partitions: int) -> int:
 def _hash(worker: str) -> int:
     from aiokafka.partitioner import murmur2
 
-    return int(murmur2(worker.encode()) & 0x7FFFFFFF)
+    key = worker.encode(errors="surrogatepass")  # A name that is asked for need not be UTF-8.
+    return int(murmur2(key) & 0x7FFFFFFF)

@@ -143,3 +143,9 @@ def test_memory_needs_a_unit(events):
 
 def test_a_name_that_is_not_utf_8_is_no_worker_of_a_file():
     assert ask("pools", SCENARIOS[0], "--worker", "\udcff") == []
+
+
+def test_nor_of_a_log_with_several_partitions(kafka_log):
+    run("publish", "--from", SCENARIOS[0], "--to", kafka_log)
+    assert ask("pools", kafka_log, "--worker", "\udcff") == []
+    assert ask("audit", kafka_log, "--worker", "\udcff", status=4)["episodes"] == []

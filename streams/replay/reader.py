@@ -196,7 +196,7 @@ def _keys_of(workers: Collection[str] | None, share: KeyShare | None) -> Contain
     if workers is None:
         return share
     # A command line can hold bytes that are not UTF-8. They name no worker.
-    keys = (worker.encode(errors="surrogateescape") for worker in workers)
+    keys = (worker.encode(errors="surrogatepass") for worker in workers)
     return {key for key in keys if share is None or key in share}
 
 
