@@ -13,11 +13,13 @@ from tabulate import tabulate
 from resledger.api import Client
 from resledger.projections import JOBS, POOLS, RUNS, USAGE
 from resledger.projections.tables.catalog import SERVED, TABLES
+from resledger.schemas import JobStarted, Round, now
+from resledger.schemas.times import HOUR, rfc3339
 from resledger.streams import Producer
 from resledger.streams.log.address import parse_address
 from resledger.streams.replay.reader import open_source
 
-from rig import caught_up, seconds_for, worker
+from rig import caught_up, fill, seconds_for, worker
 
 SNAPSHOT = Path(__file__).parent.parent / "tests" / "slurm" / "suspend"
 QUESTIONS = "audit", "usage", "utilization", "efficiency", "runs", "statuses", "changes"
@@ -42,6 +44,23 @@ def write_dumps(folder, workers):
     (folder / "jobs.txt").write_text("".join(jobs))
 
 
+async def write_cache_dump(folder, workers):
+    """kube-scheduler's, with 30 pods on each node, and a log that has those pods."""
+    at, entries, starts = now() - HOUR, [], []
+    size = "{MilliCPU:30000 Memory:0 EphemeralStorage:0 AllowedPodNumber:0 ScalarResources:map[]}"
+    for node in range(workers):
+        pods = [f"{node}-{n}" for n in range(30)]
+        starts += [JobStarted(at - HOUR, f"k{node}", pod, {"cpu": 1, "pods": 1}) for pod in pods]
+        entries += [
+            f"Node name: k{node}\nRequested Resources: {size}\nAllocatable Resources:{size}",
+            "Scheduled Pods(number: 30):",
+            *(f"name: p{pod}, namespace: lab, uid: {pod}, phase: Running," for pod in pods),
+        ]
+    opening = f"{rfc3339(at)} Dump of cached NodeInfo"
+    (folder / "scheduler.log").write_text("\n".join([opening, *entries]))
+    await fill(folder / "k.db", [*starts, Round(now(), 1)])
+
+
 def commands(workers, minutes, node, seed):
     """In order: those after `catch-up` have checkpoints and history to go by."""
     shape = "--workers", workers, "--minutes", minutes, "--seed", seed
@@ -53,6 +72,7 @@ def commands(workers, minutes, node, seed):
     yield "publish Avro", ("--from", "b.avro", "--to", "b.db")
     yield "import of sacct", ("sacct", "sacct.txt", "--to", "sacct.db")
     yield "import of slurm", ("slurm", "--nodes", "nodes.txt", "--jobs", "jobs.txt", "--to", "s.db")
+    yield "import of kubernetes", ("kubernetes", "scheduler.log", "--to", "k.db")
     yield "audit of a file", ("--from", "a.jsonl")
     for name, *rest in [("pools",), ("jobs",), *questions]:
         yield f"{name} by a replay", (*rest, "--from", "a.db")
@@ -89,6 +109,7 @@ async def read(session, route):
 async def measure(folder, workers, minutes, seed):
     node = f"n{1:0{len(str(workers))}}"
     write_dumps(folder, workers)
+    await write_cache_dump(folder, workers)
     for name, arguments in commands(workers, minutes, node, seed):
         yield name, seconds_for(name.split()[0], *arguments, cwd=folder)
     with worker(folder / "a.db") as (_, url):
