@@ -70,8 +70,6 @@ class Recorder(ChargeListener):
         elif type(event) is JobFinished:
             self._job = job = worker.jobs.get(event.job)
             self._overlapped = job is not None and job.is_rerun and event.job not in worker.ends
-            if self._counts_devices and job is not None and job.devices:
-                pool.count_devices()  # While the job is still among the worker's.
 
     def release(self, name: str, job: Job) -> None:
         self._note_release()

@@ -52,7 +52,8 @@ class ChargeListener:
 
     def charge(self, name: str, job: Job) -> None: ...
 
-    def release(self, name: str, job: Job) -> None: ...
+    def release(self, name: str, job: Job) -> None:
+        """The job is still among the worker's, so that a listener may count them now."""
 
     def resample(self, name: str, hold: Hold, previous: int) -> None:
         """A new sample changed the job's charge from `previous`."""
@@ -146,8 +147,8 @@ def _finish(worker: Worker, event: JobFinished, listener: ChargeListener) -> Ref
         if _precedes(end, job):
             return "stale-finish"
         end = max(end, job.started_at)
-        del worker.jobs[name]
         listener.release(name, job)
+        del worker.jobs[name]
     _account_for(worker, name)
     if end > worker.ends.get(name, NEVER):
         worker.ends[name] = end
@@ -297,7 +298,8 @@ def _reserve(
 
 def _lose(worker: Worker, jobs: list[str], at: int, listener: ChargeListener) -> None:
     for name in jobs:
-        listener.release(name, job := worker.jobs.pop(name))
+        listener.release(name, job := worker.jobs[name])
+        del worker.jobs[name]
         worker.losses[name] = max(at, worker.losses.get(name, NEVER))
         worker.adopted.pop(name, None)
         worker.lost[name] = Loss(LogPoint(listener.offset, at), job.changed_at)
