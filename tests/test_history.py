@@ -1,11 +1,14 @@
 """History as workers and `catch-up` keep it: whatever happens, it answers as a replay does."""
 
+import asyncio
 import json
 import os
 import shutil
 import signal
 import subprocess
 import sys
+import threading
+from contextlib import suppress
 from io import BytesIO
 from pathlib import Path
 from random import Random
@@ -41,8 +44,10 @@ from resledger.schemas.events import JobAccounted
 from resledger.schemas.times import SECOND, as_datetime
 from resledger.streams import Producer
 from resledger.streams.checkpoints import retained
+from resledger.streams.checkpoints.store import OutputCheckpointStore
+from resledger.streams.history import partition
 from resledger.streams.history.folder import Folder, history_root
-from resledger.streams.history.follower import Follower
+from resledger.streams.history.follower import Follower, in_thread
 from resledger.streams.history.local import open_history
 from resledger.streams.log.address import EventsFile, parse_log
 from resledger.streams.log.open import open_storage
@@ -51,10 +56,13 @@ from resledger.streams.replay.reader import open_log_source, open_source
 from resledger.streams.replay.replay import WHOLE_LOG
 from resledger.streams.simulation.cluster import DEFAULT_START, STEP, Workload, simulate
 from resledger.streams.simulation.faulty_scheduler import DeltaScheduler
+from resledger.streams.util.tasks import race
 from resledger.streams.worker.catch_up import catch_up
+from resledger.streams.worker.commit import Committer
+from resledger.streams.worker.owned_shards import OwnedShards
 
 from histories import answer, empty_history, feed
-from support import RESLEDGER, ROOT, ask, event, run
+from support import RESLEDGER, ROOT, ask, event, eventually, run
 
 
 def story(seed=1, workers=6, steps=60):
@@ -119,10 +127,56 @@ async def test_history_kept_in_many_steps_is_merged_and_can_be_read_directly(emb
             await follower.advance(offset)
             await follower.commit()
     assert len(list((folder(embedded_log) / "runs").iterdir())) < 8
+    files = list((folder(embedded_log) / "runs").iterdir())
+    assert len({pq.read_metadata(one).created_by for one in files}) == 2  # Merged, and not.
+    assert len({str(pq.read_schema(one)) for one in files}) == 1
     assert await digests(embedded_log) == answer(DIGESTS, STORY)
     ended = "SELECT sum(weight * reserved) AS total FROM {} WHERE NOT ongoing"
     ((total,),) = duckdb.sql(ended.format(f"'{folder(embedded_log)}/runs/*.parquet'")).fetchall()
     assert ask("sql", embedded_log, ended.format("runs")) == [{"total": total}]
+
+
+async def test_rows_that_nearly_fill_their_room_are_written_between_checkpoints(
+    embedded_log, monkeypatch
+):
+    ends = await publish(embedded_log, STORY)
+    async with open_storage(parse_log(embedded_log), write=True) as storage:
+        owned, store = OwnedShards(storage), OutputCheckpointStore(storage.outputs)
+        await owned.adopt([0], store)
+        async for batch in storage.log.read(owned.position, ends):
+            await owned.fold_one(batch)
+        history, committer = owned.held[0].history, Committer(owned, store)
+        room = partition.ROWS_IN_MEMORY * history.fill / 0.9
+        monkeypatch.setattr(partition, "ROWS_IN_MEMORY", room)
+
+        async def is_written():
+            return not history.fill
+
+        assert 0.8 < history.fill < 1
+        await race(committer.run(checkpoint_seconds=3600), eventually(is_written))
+        await committer.commit()
+    assert await digests(embedded_log) == answer(DIGESTS, STORY)
+
+
+async def test_a_stop_is_not_lost_when_the_write_that_it_waits_for_fails():
+    began, cancelled = threading.Event(), threading.Event()
+
+    def write():
+        began.set()
+        cancelled.wait()
+        raise OSError("the disk is full")
+
+    async def carry_on():
+        with suppress(OSError):  # As a stream worker does.
+            await in_thread(write)
+        await asyncio.sleep(5)
+
+    task = asyncio.create_task(carry_on())
+    await asyncio.to_thread(began.wait)
+    task.cancel()
+    cancelled.set()
+    await asyncio.wait([task])
+    assert task.cancelled()
 
 
 async def test_commands_answer_as_a_replay_does_after_catch_up_and_reset_discards_it(log, tmp_path):

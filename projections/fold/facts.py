@@ -13,7 +13,15 @@ from typing import Final, cast, final
 from mypy_extensions import mypyc_attr
 
 from resledger.projections.fold.fixed_point import fixed, scale
-from resledger.projections.fold.holds import ABSENT, Hold, are_equal, chain, find_hold, unchain
+from resledger.projections.fold.holds import (
+    ABSENT,
+    Hold,
+    are_equal,
+    chain,
+    find_hold,
+    unchain,
+    without,
+)
 from resledger.projections.fold.log_point import LogPoint, Loss
 from resledger.schemas.amounts import Amount
 from resledger.schemas.events import MAX_RESOURCES, Kind, Status
@@ -91,12 +99,18 @@ class Job:
         hold = self.find(resource)
         if hold is not None and hold.sample != ABSENT:
             return hold
-        others = [(one.resource, one.reserved, one.sample) for one in self.holds if one is not hold]
-        if len(others) >= MAX_RESOURCES:
+        if hold is None and len(self.holds) >= MAX_RESOURCES:
             return None
+        last_own, shared = None, self.first_hold
+        while shared is not None and shared.sample != ABSENT:
+            last_own, shared = shared, shared.next
         reserved = ABSENT if hold is None else hold.reserved
-        self.first_hold = Hold(resource, reserved, ABSENT, chain(others))
-        return self.first_hold
+        own = Hold(resource, reserved, ABSENT, without(shared, hold))
+        if last_own is None:
+            self.first_hold = own
+        else:
+            last_own.next = own
+        return own
 
     def find(self, resource: str) -> Hold | None:
         return find_hold(self.first_hold, resource)

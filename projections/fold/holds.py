@@ -46,8 +46,8 @@ class Hold:
 _shared: Final[dict[tuple[str, int, Hold | None], Hold]] = {}
 
 
-def chain(holds: list[SavedHold]) -> Hold | None:
-    first: Hold | None = None
+def chain(holds: list[SavedHold], rest: Hold | None = None) -> Hold | None:
+    first = rest
     for resource, reserved, sample in reversed(holds):
         if sample == ABSENT:
             first = _share(resource, reserved, first)
@@ -64,6 +64,15 @@ def _share(resource: str, reserved: int, rest: Hold | None) -> Hold:
             _shared.clear()
         hold = _shared[resource, reserved, rest] = Hold(resource, reserved, ABSENT, rest)
     return hold
+
+
+def without(first: Hold | None, shared: Hold | None) -> Hold | None:
+    """Of shared holds, of which only those before it need to be made again."""
+    if shared is None:
+        return first
+    holds = unchain(first)
+    before = holds[: holds.index(shared)]
+    return chain([(one.resource, one.reserved, ABSENT) for one in before], shared.next)
 
 
 def unchain(hold: Hold | None) -> list[Hold]:

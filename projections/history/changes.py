@@ -18,6 +18,7 @@ from resledger.schemas.events import (
     WorkerDeclared,
     WorkersOrdered,
     WorkerStatus,
+    is_of_topology,
 )
 from resledger.schemas.times import duration, rfc3339
 
@@ -59,7 +60,7 @@ class TopologyChanges(_Changes):
 
     def apply(self, batch: EventBatch) -> None:
         for offset, event in batch.events:
-            if isinstance(event, TopologyEvent):
+            if is_of_topology(event):
                 before = self._topology.latest.get(subject(event))
                 if not self._topology.apply(offset, event):
                     self._define(before, event)

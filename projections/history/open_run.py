@@ -194,6 +194,7 @@ class OpenRun:
         for meter in self.meters:
             if meter.peak != ABSENT and _reserved(self.holds, meter.resource) == ABSENT:
                 holdings.append(self._holding(meter.resource, 0, end, measured_until))
+        holdings.sort(key=lambda one: one.resource)  # A restart can change the order of holds.
         return Stretch(self.since, end, self.labels, self.job.estimated, self.suspended, holdings)
 
     def _holding(self, resource: str, amount: int, end: int, measured_until: int) -> Holding:

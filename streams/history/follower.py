@@ -27,7 +27,10 @@ async def in_thread(work: Callable[..., T], *arguments: object) -> T:
         return await asyncio.shield(running)
     except asyncio.CancelledError:
         await asyncio.wait([running])
-        running.result()
+        if running.exception() and (task := asyncio.current_task()):
+            task.uncancel()
+            task.cancel()  # Again, since the caller may deal with the failure and carry on.
+            running.result()
         raise
 
 
