@@ -91,9 +91,8 @@ async def select(
         try:
             return await _select(owned, wanted, question, asked, now)
         except DamagedFile as error:
-            async with owned.standing_still(
-                wanted
-            ):  # Those that are whole are soon attached again.
+            # Those that are whole are soon attached again.
+            async with owned.standing_still(wanted):
                 for partition in wanted.keys() & owned.held.keys():
                     owned.held[partition].detach()
             raise Unavailable(f"{error}, and is being derived again") from None

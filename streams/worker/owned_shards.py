@@ -156,9 +156,8 @@ class OwnedShards:
         while backlog.filled.is_set():
             standing = [partition for partition, lock in self.busy.items() if lock.locked()]
             # With a full backlog it would never rest, and a thread that saves would get no turn.
-            if (standing and backlog.is_full) or not (
-                batch := backlog.take(self.awaited, standing)
-            ):
+            batch = None if standing and backlog.is_full else backlog.take(self.awaited, standing)
+            if batch is None:
                 await asyncio.sleep(_LOOK_SECONDS)
                 continue
             await self.fold_one(batch)
