@@ -38,6 +38,12 @@ def _shared(labels: Labels) -> Labels:
     return labels[:1] + tuple([intern(one) if one else None for one in labels[1:]])
 
 
+@lru_cache(maxsize=256)
+def shared_capacity(amounts: tuple[tuple[str, int], ...]) -> dict[str, int]:
+    """Workers come in few sizes. A capacity is only ever replaced whole."""
+    return dict(amounts)
+
+
 @final
 @mypyc_attr(acyclic=True)
 class Job:

@@ -6,7 +6,7 @@ reason. Otherwise it updates the facts and tells a listener what that did to a j
 
 No rule touches a total. The live fold's listener is a `Pool`, which keeps totals as it goes.
 The rebuild projector keeps none and sums the facts afresh, which is what lets it check the other.
-What a rule keeps from an event it copies, so the two never share anything mutable.
+What a rule keeps from an event it copies, so the two share nothing that ever changes.
 """
 
 from collections import Counter
@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping
 from sys import intern
 from typing import Any, Final, cast
 
-from resledger.projections.fold.facts import NEVER, Job, Labels, Worker
+from resledger.projections.fold.facts import NEVER, Job, Labels, Worker, shared_capacity
 from resledger.projections.fold.fixed_point import fixed, fixed_all, is_measured
 from resledger.projections.fold.holds import ABSENT, Hold
 from resledger.projections.fold.log_point import LogPoint, Loss
@@ -94,7 +94,7 @@ def _declare(worker: Worker, event: WorkerDeclared, listener: ChargeListener) ->
     if event.at < worker.declared_at:
         return "stale-declaration"
     worker.declared_at, worker.kind = event.at, event.kind
-    worker.capacity = fixed_all(event.capacity)
+    worker.capacity = shared_capacity(tuple(fixed_all(event.capacity).items()))
     if worker.declared is None or worker.devices != (event.devices or {}):
         worker.devices, worker.declared = (
             dict(event.devices or {}),

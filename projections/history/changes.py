@@ -1,6 +1,7 @@
 """The timeline of the cluster itself: each definition, drain and restart, and what it changed."""
 
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import Any, Final
 
 from resledger.projections.fold.facts import Worker
@@ -103,8 +104,15 @@ class WorkerChanges(_Changes):
 
 
 def _hardware(worker: Worker) -> Aspects:
-    sizes = {name: amount(name, size) for name, size in exact_all(worker.capacity).items()}
-    return _devices(worker.devices.items()) | sizes
+    return _shared_hardware(tuple(worker.capacity.items()), tuple(worker.devices.items()))
+
+
+@lru_cache(maxsize=256)  # A cluster's workers come in few sizes.
+def _shared_hardware(
+    capacity: tuple[tuple[str, int], ...], devices: tuple[tuple[str, tuple[str, ...]], ...]
+) -> Aspects:
+    sizes = {name: amount(name, size) for name, size in exact_all(dict(capacity)).items()}
+    return _devices(devices) | sizes
 
 
 def _definition(event: TopologyEvent | None) -> Aspects | None:

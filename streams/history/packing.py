@@ -67,3 +67,4 @@ def write(rows: Any, path: Path) -> None:
             write_table(rows, file, compression="zstd", use_dictionary=False, store_schema=False)
     except OSError as error:
         raise LedgerError(f"cannot write history: {error}") from None
+    pa.default_memory_pool().release_unused()
