@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import defaultdict
 from pathlib import Path
+from random import Random
 from tempfile import TemporaryDirectory
 
 import aiohttp
@@ -14,7 +15,7 @@ from resledger.api import Client
 from resledger.projections import JOBS, POOLS, RUNS, USAGE
 from resledger.projections.tables.catalog import SERVED, TABLES
 from resledger.schemas import JobStarted, Round, now
-from resledger.schemas.times import HOUR, rfc3339
+from resledger.schemas.times import HOUR, duration, rfc3339
 from resledger.streams import Producer
 from resledger.streams.log.address import parse_address
 from resledger.streams.replay.reader import open_source
@@ -23,13 +24,27 @@ from rig import caught_up, fill, seconds_for, worker
 
 SNAPSHOT = Path(__file__).parent.parent / "tests" / "slurm" / "suspend"
 QUESTIONS = "audit", "usage", "utilization", "efficiency", "runs", "statuses", "changes"
+FIRST_START = 1_780_000_000
 FIT = "--account", "ml", "--partition", "batch", "--need", "cpu=8"
 
 
-def write_dumps(folder, workers):
-    """50 ended jobs for each worker as sacct prints them, and 4 running ones as scontrol does."""
-    rows = (f"{n}|{10**9 + n}|{10**9 + n + 99}|n{n % 99}|4\n" for n in range(workers * 50))
-    (folder / "sacct.txt").write_text("JobID|Start|End|NodeList|NCPUS\n" + "".join(rows))
+def sacct_rows(workers, random):
+    """50 ended jobs for each worker, in the manual's columns. A tenth ran on several nodes."""
+    yield "JobIDRaw|JobID|Account|User|Partition|QOS|State|Start|End|Elapsed|NodeList|AllocTRES"
+    for job in range(1, workers * 50 + 1):
+        start, seconds = FIRST_START + job * 25, random.randint(9, 10**5)
+        times = (time.strftime("%FT%T", time.localtime(at)) for at in (start, start + seconds))
+        first, (count,) = random.randrange(workers), random.choices([1, 2, 4, 16], [90, 5, 4, 1])
+        nodes = f"c[{first}-{first + count - 1}]" if count > 1 else f"c{first}"
+        cpus, user = count << random.randrange(6), random.randrange(400)
+        tres = f"billing={cpus},cpu={cpus},mem={cpus * random.choice([1000, 4096])}M,node={count}"
+        labels = f"a{user // 10}|u{user}|batch|normal|COMPLETED"
+        yield "|".join([f"{job}|{job}", labels, *times, duration(seconds), nodes, tres])
+
+
+def write_dumps(folder, workers, seed):
+    """Accounting, and 4 running jobs for each worker as scontrol prints them."""
+    (folder / "sacct.txt").write_text("\n".join(sacct_rows(workers, Random(seed))))
     node = (SNAPSHOT / "1-running.nodes.txt").read_text().splitlines(keepends=True)[0]
     job = (SNAPSHOT / "1-running.jobs.txt").read_text().splitlines(keepends=True)[-1]
     (folder / "nodes.txt").write_text(
@@ -108,7 +123,7 @@ async def read(session, route):
 
 async def measure(folder, workers, minutes, seed):
     node = f"n{1:0{len(str(workers))}}"
-    write_dumps(folder, workers)
+    write_dumps(folder, workers, seed)
     await write_cache_dump(folder, workers)
     for name, arguments in commands(workers, minutes, node, seed):
         yield name, seconds_for(name.split()[0], *arguments, cwd=folder)

@@ -154,6 +154,9 @@ def _span(
     start: str, end: str, elapsed: int | None, zone: tzinfo | None
 ) -> tuple[Micros | None, Micros | None]:
     """When the clocks go back an hour repeats, and only the elapsed time says which was meant."""
+    began, ended = moment(start, zone, 0), moment(end, zone, 0)
+    if began is not None and ended is not None and ended - began == elapsed:  # As for most jobs.
+        return began, ended
     starts, ends = ([moment(text, zone, fold) for fold in (0, 1)] for text in (start, end))
     spans = [(a, b) for a, b in product(starts, ends) if a is not None and b is not None]
     if not spans:
