@@ -7,7 +7,7 @@ PACKAGES := api cli infra projections schemas streams
 SOURCES := $(shell find $(PACKAGES) -name __pycache__ -prune -o -type f -print)
 # .venv holds a compiled copy. With this, the source runs instead, as it does with no C compiler.
 PLAIN := PYTHONPATH=$(CURDIR)/build/plain
-FOLD_TESTS := $(patsubst %,tests/test_%.py,bulk_decode causes fold_properties rebuild rules schemas usage)
+FOLD_TESTS := $(patsubst %,tests/test_%.py,bulk_decode bulk_encode causes fold_properties rebuild rules schemas usage)
 
 .PHONY: demo test test-plain test-lowest test-slurm-24.11 lint install bench pins check-deploy
 

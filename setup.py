@@ -10,7 +10,7 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import CCompilerError, ExecError, PlatformError
 
 COMPILED = {
-    "schemas": "amount_fields avro bulk_decode json_form partitioning",
+    "schemas": "amount_fields avro bulk_decode bulk_encode json_form partitioning",
     "projections/fold": "arithmetic facts fixed_point holds pool rebuild rules serialize tracker",
     "projections/drift": "attribution case changes chart_points comparing detector doubts effects "
     "judge recorder residue retention runs timing watch window",

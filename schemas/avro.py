@@ -107,7 +107,7 @@ def pack(name: str, fields: Mapping[str, Any]) -> bytes:
 
 def pack_oldest(name: str, fields: dict[str, Any], whole: bool) -> bytes:
     """In the oldest version that holds the fields, given whether all their amounts are whole."""
-    return _write(_oldest_for(name, fields, whole), fields)
+    return _write(oldest_for(name, fields, whole), fields)
 
 
 # The fields that one version lacks, each with its default, and the same for each list of records.
@@ -143,10 +143,10 @@ def _needs_more(fields: dict[str, Any], lacking: _Lacking) -> bool:
 
 def holds(schema: Schema, fields: dict[str, Any]) -> bool:
     """Whether that version would lose nothing of an event."""
-    return _oldest_for(schema.name, fields, is_whole(fields)).version <= schema.version
+    return oldest_for(schema.name, fields, is_whole(fields)).version <= schema.version
 
 
-def _oldest_for(name: str, fields: dict[str, Any], whole: bool) -> Schema:
+def oldest_for(name: str, fields: dict[str, Any], whole: bool) -> Schema:
     for schema, lacking in _versions(name):
         if (whole or schema.has_fractions) and not _needs_more(fields, lacking):
             return schema

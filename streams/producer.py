@@ -13,14 +13,14 @@ from resledger.schemas.times import now
 from resledger.streams.log.address import parse_log
 from resledger.streams.log.open import open_log
 from resledger.streams.log.protocol import Log, Message
-from resledger.streams.log.routing import to_messages
+from resledger.streams.log.routing import each_to_messages
 
 
 def encode(events: Iterable[Event | Mapping[str, Any]], partitions: int) -> list[Message]:
     messages: list[Message] = []
-    appended_at = now()
-    for event in map(as_event, events):
-        messages += to_messages(event, partitions)
+    appended_at, typed = now(), list(map(as_event, events))
+    for event, some in zip(typed, each_to_messages(typed, partitions)):
+        messages += some
         check_date(event, appended_at)
     return messages
 

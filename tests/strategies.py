@@ -1,6 +1,11 @@
 """Logs with few names and few times, so that events collide, repeat and overtake each other."""
 
+from copy import deepcopy
+
 from hypothesis import strategies as st
+
+from resledger.schemas.events import MAX_AMOUNT, MAX_LONG, MIN_LONG
+from resledger.schemas.times import END_OF_TIME
 
 from support import event
 
@@ -63,3 +68,23 @@ def logs(draw, reports=4):
     random = draw(st.randoms(use_true_random=True))
     workers = ["n1", "n2", "n3", "n4"][: draw(st.integers(1, 4))]
     return [random_event(random, workers, reports, n) for n in range(draw(st.integers(1, 80)))]
+
+
+def variants(value):
+    """Copies with one part replaced by each value at and past the limits."""
+    if isinstance(value, dict | list):
+        for key in value if isinstance(value, dict) else range(len(value)):
+            for other in variants(value[key]):
+                copy = deepcopy(value)
+                copy[key] = other
+                yield copy
+        yield type(value)()
+    if isinstance(value, dict) and value:
+        first = next(iter(value.values()))
+        yield from ({name: first} for name in variants(""))
+        yield from ({str(n): first for n in range(size)} for size in (256, 257))
+    elif isinstance(value, str):
+        yield from ("", "\0", "é" * 512, "é" * 513, "😀")
+    elif type(value) is int:
+        yield from (MIN_LONG, -1, 0, MAX_AMOUNT, MAX_AMOUNT + 1, END_OF_TIME + 1, MAX_LONG)
+    yield None

@@ -1,7 +1,6 @@
 """Decoding in bulk gives what fastavro gives for each record alone, or leaves the record to it."""
 
 from contextlib import suppress
-from copy import deepcopy
 
 import msgspec
 import pytest
@@ -10,12 +9,11 @@ from hypothesis import strategies as st
 
 from resledger.schemas import InvalidEvent, avro, decode, encode
 from resledger.schemas.bulk_decode import decode_many
-from resledger.schemas.events import EVENT_TYPES, MAX_AMOUNT, MAX_LONG, MIN_LONG
-from resledger.schemas.times import END_OF_TIME
+from resledger.schemas.events import EVENT_TYPES
 from resledger.streams.log.decode import decode_batch
 from resledger.streams.log.protocol import RecordBatch
 
-from strategies import logs
+from strategies import logs, variants
 from support import RELEASED, Record, event
 
 ENOUGH = 100  # Copies of the smallest record, for a type to be read in bulk.
@@ -45,26 +43,6 @@ def batch_of(values):
     return RecordBatch(
         0, [Record(n, 2**41, b"n1", one) for n, one in enumerate(values)], len(values)
     )
-
-
-def variants(value):
-    """Copies with one part replaced by each value at and past the limits."""
-    if isinstance(value, dict | list):
-        for key in value if isinstance(value, dict) else range(len(value)):
-            for other in variants(value[key]):
-                copy = deepcopy(value)
-                copy[key] = other
-                yield copy
-        yield type(value)()
-    if isinstance(value, dict) and value:
-        first = next(iter(value.values()))
-        yield from ({name: first} for name in variants(""))
-        yield from ({str(n): first for n in range(size)} for size in (256, 257))
-    elif isinstance(value, str):
-        yield from ("", "\0", "é" * 512, "é" * 513, "😀")
-    elif type(value) is int:
-        yield from (MIN_LONG, -1, 0, MAX_AMOUNT, MAX_AMOUNT + 1, END_OF_TIME + 1, MAX_LONG)
-    yield None
 
 
 @given(logs())

@@ -1,11 +1,13 @@
 """From events to log records: where each one goes."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Final
 
 from msgspec.structs import replace
 
 from resledger.schemas import avro
+from resledger.schemas.bulk_encode import encode_many
 from resledger.schemas.errors import InvalidEvent
 from resledger.schemas.events import (
     TYPE_NAMES,
@@ -21,10 +23,23 @@ from resledger.streams.log.protocol import Message
 
 logger = logging.getLogger(__name__)
 
+EVENTS_AT_A_TIME: Final = 1000
+
 
 def to_messages(event: Event, partitions: int) -> list[Message]:
     """Check an event and address it. A round, or a very long push or tick, is several messages."""
-    value = avro.encode(event)
+    return _addressed(event, avro.encode(event), partitions)
+
+
+def each_to_messages(events: Sequence[Event], partitions: int) -> Iterator[list[Message]]:
+    """`to_messages` of each in turn, and quicker for many."""
+    for start in range(0, len(events), EVENTS_AT_A_TIME):
+        some = events[start : start + EVENTS_AT_A_TIME]
+        for event, value in zip(some, encode_many(some)):
+            yield _addressed(event, value or avro.encode(event), partitions)
+
+
+def _addressed(event: Event, value: bytes, partitions: int) -> list[Message]:
     if len(value) > avro.MAX_RECORD_BYTES:
         if not isinstance(event, Resync | Rusage):
             raise _too_large(event, len(value))

@@ -2,17 +2,21 @@
 
 import asyncio
 import marshal
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import aclosing
+from itertools import islice
 from tempfile import TemporaryFile
-from typing import Any, Final, NamedTuple
+from typing import Any, Final, NamedTuple, TypeVar
 
 from resledger.schemas.errors import BadInput, InvalidEvent
 from resledger.schemas.events import Event, check_date
 from resledger.schemas.times import now
+from resledger.streams.log.routing import EVENTS_AT_A_TIME
 from resledger.streams.replay.reader import FileSource, LogSource
 from resledger.streams.transfer.merge import Export
 from resledger.streams.transfer.sinks import Sink
+
+T = TypeVar("T")
 
 _BATCH: Final = 10_000
 
@@ -28,12 +32,14 @@ async def publish_file(source: FileSource, sink: Sink) -> Published:
     count = batches = 0
     with TemporaryFile() as spool:
         prepared: list[Any] = []
-        for number, event in source.numbered():
-            try:
-                prepared += sink.prepare(event)
-            except InvalidEvent as error:
-                raise BadInput(f"{source.place(number)}: {error}") from None
-            count += 1
+        for some in _in_pieces(source.numbered()):
+            each = sink.prepare([event for _, event in some])
+            for number, _ in some:
+                try:
+                    prepared += next(each)
+                except InvalidEvent as error:
+                    raise BadInput(f"{source.place(number)}: {error}") from None
+            count += len(some)
             if len(prepared) >= _BATCH:
                 marshal.dump(marshal.dumps(prepared), spool)
                 prepared = []
@@ -52,9 +58,10 @@ class Batcher:
         self._sink = sink
         self._prepared: list[Any] = []
 
-    async def add(self, event: Event) -> None:
-        self._prepared += self._sink.prepare(event)
-        self.count += 1
+    async def add(self, *events: Event) -> None:
+        for prepared in self._sink.prepare(events):
+            self._prepared += prepared
+            self.count += 1
         if len(self._prepared) >= _BATCH:
             await self.flush()
 
@@ -66,17 +73,29 @@ class Batcher:
 
 async def publish_events(events: Iterable[Event], sink: Sink) -> Published:
     batcher = Batcher(sink)
-    for event in events:
-        check_date(event, now())
-        await batcher.add(event)
+    for some in _in_pieces(events):
+        for event in some:
+            check_date(event, now())
+        await batcher.add(*some)
     await batcher.flush()
     return Published(batcher.count)
 
 
 async def publish_log(source: LogSource, sink: Sink) -> Published:
     export, batcher = Export(source), Batcher(sink)
+    some: list[Event] = []
     async with aclosing(export.events()) as events:
         async for event in events:
-            await batcher.add(event)
+            some.append(event)
+            if len(some) == EVENTS_AT_A_TIME:
+                await batcher.add(*some)
+                some = []
+    await batcher.add(*some)
     await batcher.flush()
     return Published(batcher.count, export.rejected, len(export.partial_rounds))
+
+
+def _in_pieces(items: Iterable[T]) -> Iterator[list[T]]:
+    rest = iter(items)
+    while some := list(islice(rest, EVENTS_AT_A_TIME)):
+        yield some

@@ -15,7 +15,7 @@ from resledger.streams.log import files
 from resledger.streams.log.address import EventsFile, SourceAddress
 from resledger.streams.log.open import open_storage
 from resledger.streams.log.protocol import Storage
-from resledger.streams.log.routing import to_messages
+from resledger.streams.log.routing import each_to_messages
 from resledger.streams.outputs import rejection_message
 from resledger.streams.transfer.resume import Resumption
 from resledger.streams.transfer.whole_file import is_new, whole_file
@@ -25,8 +25,8 @@ class Sink(Protocol):
     position: Position
     held: int  # The records that were there already, and so were not appended again.
 
-    def prepare(self, event: Event) -> Sequence[Any]:
-        """Check an event and turn it into plain values for `append`, writing nothing."""
+    def prepare(self, events: Sequence[Event]) -> Iterator[Sequence[Any]]:
+        """Check each event and turn it into plain values for `append`, writing nothing."""
 
     async def append(self, prepared: Sequence[Any]) -> None: ...
 
@@ -41,8 +41,8 @@ class LogSink:
         self._log, self._outputs = storage
         self._resumption = Resumption(self._log, exits, live)
 
-    def prepare(self, event: Event) -> Sequence[Any]:
-        return to_messages(event, self._log.partitions)
+    def prepare(self, events: Sequence[Event]) -> Iterator[Sequence[Any]]:
+        return each_to_messages(events, self._log.partitions)
 
     async def append(self, prepared: Sequence[Any]) -> None:
         new = await self._resumption.new(prepared, self.position)
@@ -60,8 +60,9 @@ class FileSink:
         self.held = 0
         self._address, self._path = address, path
 
-    def prepare(self, event: Event) -> Sequence[Any]:
-        return [files.avro_record(event) if self._address.is_avro else files.json_line(event)]
+    def prepare(self, events: Sequence[Event]) -> Iterator[Sequence[Any]]:
+        for event in events:
+            yield [files.avro_record(event) if self._address.is_avro else files.json_line(event)]
 
     async def append(self, prepared: Sequence[Any]) -> None:
         if self._path is None:
