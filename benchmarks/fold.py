@@ -78,7 +78,6 @@ async def ours(log, position, scratch, seconds):
                 await caught_up(url, position)
         lag, measured = await lag_of(url), stop()
         if lag:
-            process.kill()  # No checkpoint is wanted.
             return count_records(position) - round(lag), measured, None
         async with Client(url) as client:
             pools = {pool.worker: pool.in_use for pool in await client.rows(POOLS)}
