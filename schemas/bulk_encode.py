@@ -1,4 +1,4 @@
-"""Encoding many events at once, which is about three times as quick as one by one.
+"""Encoding many events at once, which is nearly twice as quick as one by one.
 
 Arrow makes columns of those that take one schema, and pyruhvro writes the very bytes that fastavro
 would. This only ever says yes: what it does not write is left to `avro.encode`, which alone
