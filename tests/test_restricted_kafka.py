@@ -5,6 +5,7 @@ import json
 import os
 import random
 import subprocess
+import sys
 import time
 import uuid
 from types import SimpleNamespace
@@ -169,6 +170,28 @@ async def test_a_worker_names_the_acl_that_it_lacks(site, lacking, partly, words
     arguments = "--from", site.log, "--port", 0, "--checkpoint-every", 0.2
     last = run("worker", *arguments, env=user, status=1).stderr.splitlines()[-1]
     assert f"needs {words} {site.name}." in last
+
+
+async def test_a_worker_that_is_slow_to_stop_gives_no_traceback_for_a_missing_acl(site):
+    program = """
+import time
+from mode.threads import ServiceThread
+from resledger.cli.main import main
+
+async def late(self, stop=ServiceThread.stop):
+    time.sleep(2)  # The consumer's thread has crashed, and ends meanwhile.
+    await stop(self)
+
+ServiceThread.stop = late
+main()
+"""
+    publish(site.open)
+    partly = {("Read", "topic", one) for one in ("events", "topology")}
+    user = await user_with(site, WORKER - {("Read", "topic", "")} | partly)
+    command = sys.executable, "-c", program, "worker", "--from", site.log, "--port", "0"
+    said = subprocess.run(command, env=user, capture_output=True, text=True, timeout=90).stderr
+    assert "Traceback" not in said
+    assert "needs Read on the topic" in said.splitlines()[-1]
 
 
 async def test_a_worker_takes_a_renewed_token_from_its_file(site, workers, tmp_path):

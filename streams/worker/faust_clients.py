@@ -1,5 +1,6 @@
 """Giving Faust's own Kafka clients the credentials and the connections that ours have."""
 
+import asyncio
 import logging
 from typing import Any, Final
 
@@ -60,7 +61,9 @@ class _Consumer(driver.Consumer):
     logger = _logger
 
     def _new_consumer_thread(self) -> Any:
-        return _ConsumerThread(self, loop=self.loop, beacon=self.beacon)
+        # A thread that crashes closes a loop of its own making, and stopping it then fails.
+        kept = asyncio.new_event_loop()
+        return _ConsumerThread(self, loop=self.loop, thread_loop=kept, beacon=self.beacon)
 
 
 class _Producer(driver.Producer):
