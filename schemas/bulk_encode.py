@@ -41,7 +41,8 @@ def encode_many(events: Sequence[Event]) -> list[bytes | None]:
                 bodies = _bodies(header, list(alike.values()))
                 written = dict(zip(alike, [header + body for body in bodies]))
                 last = max(alike)
-                if written[last] == avro.encode(events[last]):  # The log is kept for ever.
+                # A wrong record would stay in the log, so fastavro must agree on one.
+                if written[last] == avro.encode(events[last]):
                     for number, record in written.items():
                         records[number] = record
     return records
